@@ -1,0 +1,88 @@
+"""What one pass of the model leaves behind, and the handles to run it again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+
+
+class Inputs(Protocol):
+    """Rows as the model takes them: texts or tensors."""
+
+    def __len__(self) -> int: ...
+
+    def take(self, rows: Sequence[int]) -> Self: ...
+
+    def ids(self) -> list[str]:
+        """A hash of each row's content: equal rows have equal ids."""
+
+
+class Runner(Protocol):
+    """The model, for methods that need more than the one cached pass."""
+
+    @property
+    def head_dropout(self) -> float:
+        """The rate of the dropout just before the final linear layer, or 0."""
+
+    def dropout_logits(self, inputs: Inputs, passes: int, seed: int) -> Tensor:
+        """(passes, rows, width) logits with all dropout on. Raises NotApplicable if the model has none.
+
+        A row's masks depend on the seed and the pass, never on its batch mates or its padding.
+        """
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One split, on the CPU.
+
+    `logits` is (rows, width). `features`, the input of the final linear layer, is absent without a model.
+    `layers` holds a pooled state, (rows, size), for each named depth, lowest first. `members` holds the logits
+    of an ensemble's other models, (rows, models, width). Rows with the same value in `groups` are duplicates or
+    relatives, and always fall on the same side of a split.
+    """
+
+    logits: Tensor
+    features: Tensor | None = None
+    layers: Mapping[str, Tensor] = field(default_factory=dict)
+    members: Tensor | None = None
+    targets: Tensor | None = None
+    groups: Tensor | None = None
+    inputs: Inputs | None = None
+
+    def __len__(self) -> int:
+        return len(self.logits)
+
+    @property
+    def y(self) -> Tensor:
+        """The targets of a split that is known to have them."""
+        assert self.targets is not None
+        return self.targets
+
+    def take(self, rows: Tensor | slice) -> "Encoded":
+        """The rows at these indices. A slice shares memory."""
+        chosen = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
+        parts: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self)}
+        return Encoded(
+            **{name: part[rows] for name, part in parts.items() if isinstance(part, Tensor)},
+            layers={name: states[rows] for name, states in self.layers.items()},
+            inputs=None if self.inputs is None else self.inputs.take(chosen),
+        )
+
+    def design(self) -> Tensor:
+        """φ: the features with a 1 appended, so that a head is one (width, features + 1) matrix."""
+        assert self.features is not None
+        return with_intercept(self.features)
+
+
+def with_intercept(features: Tensor) -> Tensor:
+    return torch.cat([features, features.new_ones(len(features), 1)], 1)
+
+
+Progress = Callable[[str, int, int], None]
+"""Told what is running, how much of it is done, and how much there is."""
+
+
+def no_progress(what: str, done: int, total: int) -> None:
+    """Show nothing."""

@@ -1,0 +1,20 @@
+"""The errors that calibrant raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The caller's input is at fault. The message names it and says what to do; the command exits with 2."""
+
+
+class NotApplicable(InputError):
+    """A method has no meaning for this model or task. A comparison skips it and shows the message."""
+
+
+def unknown_name(what: str, name: object, known: Iterable[str]) -> InputError:
+    """The error for a name that is not one of `known`, with the nearest match if there is one."""
+    names = list(known)
+    close = difflib.get_close_matches(str(name), names, n=1)
+    hint = f"Did you mean {close[0]!r}? " if close else ""
+    return InputError(f"Unknown {what} {name!r}. {hint}Choose from: {', '.join(names)}.")

@@ -1,0 +1,36 @@
+"""What a model predicts."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from calibrant.core.errors import unknown_name
+from calibrant.core.records import Record
+
+TaskKind = Literal["binary", "multiclass", "multilabel", "regression"]
+TASK_KINDS: tuple[TaskKind, ...] = get_args(TaskKind)
+
+
+@dataclass(frozen=True)
+class Task(Record, tag="task"):
+    """A kind of task and its label names, in the order of the model's outputs.
+
+    A binary task has two labels, negative then positive, and one column: the positive label's. A model with
+    two logits is reduced to their difference. Targets are int64 class indices, (rows,), for `multiclass`,
+    and floats, (rows, width), otherwise.
+    """
+
+    kind: TaskKind
+    labels: tuple[str, ...]
+
+    @property
+    def width(self) -> int:
+        """Columns of logits and of probabilities."""
+        return 1 if self.kind == "binary" else len(self.labels)
+
+
+def parse_task_kind(text: str) -> TaskKind:
+    """The kind that a user named, in any case and with or without a hyphen."""
+    for kind in TASK_KINDS:
+        if text.lower().replace("-", "").replace("_", "") == kind:
+            return kind
+    raise unknown_name("task", text, TASK_KINDS)

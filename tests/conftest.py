@@ -1,0 +1,25 @@
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of public data and reference models beside the checkout."""
+    if not (SHARED / "data").is_dir():
+        pytest.skip("needs the public data and reference models in ../shared")
+    return SHARED
+
+
+@pytest.fixture(autouse=True)
+def private_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("CALIBRANT_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache_for_wider_fixtures(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CALIBRANT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
