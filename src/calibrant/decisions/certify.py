@@ -1,0 +1,187 @@
+"""Certify a threshold on a score, so that the rows at or above it are right often enough.
+
+Candidate thresholds t₁ > t₂ > … come from val, before holdout is read. If holdout has e errors among the m rows
+that t answers, P(Binomial(m, 1 − a) ≤ e) is an exact p-value for "accuracy at t is below a". The candidates are
+tested from the most cautious to the least. A few of them are given a share of δ = 1 − confidence; a test that
+passes hands its level to the next, and one that fails loses it. This fixed-sequence test with fallbacks passes
+any false candidate with probability at most δ, whether or not accuracy is monotone in the threshold.
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy import stats
+from torch import Tensor
+
+from calibrant.core.records import Record
+
+_CANDIDATES = 100
+_FALLBACK_SHARE = 0.1
+_PLANNED_POWER = 0.8
+_MOST_ROWS = 10**7
+
+
+@dataclass(frozen=True)
+class Certificate(Record, tag="accuracy-certificate"):
+    """The outcome of `certify`. With no `threshold`, nothing is promised and no row is answered.
+
+    `rows` counts the independent holdout rows. `rows_needed` estimates how many would certify the target: it is
+    None on success, and when no threshold looks accurate enough, so that more rows would not help.
+    """
+
+    min_accuracy: float
+    confidence: float
+    threshold: float | None
+    rows: int
+    rows_needed: int | None
+
+    @property
+    def certified(self) -> bool:
+        return self.threshold is not None
+
+    def answers(self, scores: Tensor) -> Tensor:
+        """Which of these rows to answer."""
+        if self.threshold is None:
+            return torch.zeros_like(scores, dtype=torch.bool)
+        return scores.double() >= self.threshold
+
+    @property
+    def statement(self) -> str:
+        target, confidence = percent(self.min_accuracy), percent(self.confidence)
+        if self.certified:
+            return (
+                f"With {confidence} confidence, at least {target} of the answered rows are right. This was "
+                f"certified on {self.rows:,} holdout rows, and assumes that new rows come from the same "
+                "distribution."
+            )
+        if self.rows_needed is None:
+            advice = "Even the safest rows look less accurate than that, so lower the target."
+        else:
+            advice = f"Give about {self.rows_needed:,} holdout rows, or lower the target."
+        return (
+            f"Accuracy of {target} could not be certified with {confidence} confidence on {self.rows:,} "
+            f"holdout rows. Nothing is promised, and every row abstains. {advice}"
+        )
+
+
+def certify(
+    val_scores: Tensor,
+    val_correct: Tensor,
+    holdout_scores: Tensor,
+    holdout_correct: Tensor,
+    min_accuracy: float,
+    confidence: float,
+    *,
+    groups: Tensor | None = None,
+    seed: int = 0,
+) -> Certificate:
+    """The threshold that answers the most rows while keeping `min_accuracy`, with probability `confidence`.
+
+    All tensors are (rows,). A larger score is safer, and a row that scores −∞ or NaN is never answered. Val only
+    plans the tests, so it may be rows that the score was chosen on; holdout may not. Of the holdout rows that
+    share a value in `groups`, one is drawn at random, so the promise weighs every group equally.
+    """
+    kept = independent_rows(len(holdout_scores), groups, seed)
+    val = _Rows.of(val_scores, val_correct)
+    holdout = _Rows.of(holdout_scores[kept], holdout_correct[kept])
+    risk, delta = 1 - min_accuracy, 1 - confidence
+    thresholds = val.candidates()
+    shares = _plan(val, thresholds, len(kept), risk, delta)
+    answered, errors = holdout.count(thresholds)
+    passed = fallback_test(stats.binom.cdf(errors, answered, risk), delta * shares)
+    if passed.any():
+        return Certificate(min_accuracy, confidence, float(thresholds[passed][-1]), len(kept), None)
+    both = _Rows(np.concatenate([val.scores, holdout.scores]), np.concatenate([val.wrong, holdout.wrong]))
+    return Certificate(min_accuracy, confidence, None, len(kept), _rows_needed(both, len(kept), risk, delta))
+
+
+def fallback_test(p_values: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Which hypotheses are rejected, in order, when each rejection adds its level to the next one's."""
+    rejected, carried = np.zeros(len(p_values), dtype=bool), 0.0
+    for index, (p_value, own) in enumerate(zip(p_values, levels, strict=True)):
+        level = own + carried
+        rejected[index] = level > 0 and p_value <= level
+        carried = level if rejected[index] else 0.0
+    return rejected
+
+
+def independent_rows(n_rows: int, groups: Tensor | None, seed: int) -> Tensor:
+    """Indices of one random row from each group, in order."""
+    if groups is None:
+        return torch.arange(n_rows)
+    order = torch.randperm(n_rows, generator=torch.Generator().manual_seed(seed))
+    _, first = np.unique(groups[order].numpy(), return_index=True)
+    return order[torch.from_numpy(first)].sort().values
+
+
+def percent(share: float) -> str:
+    """A target as the user gave it: 0.95 is 95%, and 0.9995 is not rounded to 100%."""
+    return f"{100 * share:.8g}%"
+
+
+@dataclass(frozen=True)
+class _Rows:
+    scores: np.ndarray
+    wrong: np.ndarray
+
+    @staticmethod
+    def of(scores: Tensor, correct: Tensor) -> "_Rows":
+        values = scores.double().numpy()
+        return _Rows(np.where(np.isnan(values), -np.inf, values), ~correct.bool().numpy())
+
+    def candidates(self) -> np.ndarray:
+        """Falling thresholds at even steps of coverage. The last one answers every finite score."""
+        ranked = np.sort(self.scores[np.isfinite(self.scores)])[::-1]
+        steps = ranked[np.arange(1, _CANDIDATES) * len(ranked) // _CANDIDATES] if len(ranked) else ranked
+        return np.unique(np.append(steps, -sys.float_info.max))[::-1]
+
+    def count(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The rows answered at each threshold, and the errors among them."""
+        every, wrong = np.sort(self.scores), np.sort(self.scores[self.wrong])
+        return len(every) - every.searchsorted(thresholds), len(wrong) - wrong.searchsorted(thresholds)
+
+
+def _allowed_errors(answered: np.ndarray, risk: float, level: float) -> np.ndarray:
+    """The most errors with which the test still passes, or −1."""
+    errors = stats.binom.ppf(level, answered, risk)
+    return errors - (stats.binom.cdf(errors, answered, risk) > level)
+
+
+def _plan(val: _Rows, thresholds: np.ndarray, rows: int, risk: float, delta: float) -> np.ndarray:
+    """Each candidate's share of δ: most for the one likeliest to pass, and a little on either side of it.
+
+    The chance of passing is the beta-binomial forecast from val, under Jeffreys' prior.
+    """
+    answered, errors = val.count(thresholds)
+    coverage = answered / max(len(val.scores), 1)
+    expected = np.floor(rows * coverage)
+    allowed = _allowed_errors(expected, risk, delta)
+    chance = stats.betabinom.cdf(allowed, expected, errors + 0.5, answered - errors + 0.5)
+    start = np.flatnonzero(chance >= 0.99 * chance.max())[-1]
+    shares = np.zeros(len(thresholds))
+    for wanted in (coverage[start] * 0.6, coverage[start] * 1.4):
+        fallback = np.abs(coverage - wanted)[::-1].argmin()
+        if _allowed_errors(expected[::-1][fallback], risk, delta * _FALLBACK_SHARE) >= 0:
+            shares[::-1][fallback] += _FALLBACK_SHARE
+    shares[start] += 1 - shares.sum()
+    return shares
+
+
+def _rows_needed(seen: _Rows, rows: int, risk: float, delta: float) -> int | None:
+    """The holdout size, above `rows`, at which some threshold would probably pass, if error rates stay as seen."""
+    fewest = math.ceil(math.log(delta) / math.log1p(-risk))
+    answered, errors = seen.count(seen.candidates())
+    judged = answered >= max(min(fewest, answered[-1] // 2), 1)
+    if not judged.any():
+        return max(fewest, rows + 1)
+    coverage, rate = answered[judged] / len(seen.scores), errors[judged] / answered[judged]
+    size = max(fewest, rows + 1)
+    while rate.min() < risk and size <= _MOST_ROWS:
+        expected = np.floor(size * coverage)
+        if stats.binom.cdf(_allowed_errors(expected, risk, delta), expected, rate).max() >= _PLANNED_POWER:
+            return size
+        size = math.ceil(size * 1.1)
+    return None
