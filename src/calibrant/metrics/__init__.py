@@ -1,0 +1,20 @@
+"""Scores of predictions, with bootstrap intervals. docs/metrics.md defines each one."""
+
+from calibrant.metrics.bootstrap import Estimate
+from calibrant.metrics.calibration import reliability
+from calibrant.metrics.outcomes import confidence, correct, predicted
+from calibrant.metrics.ranking import aurc, detection, risk_coverage
+from calibrant.metrics.scorer import Scorer, Scores
+
+__all__ = [
+    "Estimate",
+    "Scorer",
+    "Scores",
+    "aurc",
+    "confidence",
+    "correct",
+    "detection",
+    "predicted",
+    "reliability",
+    "risk_coverage",
+]
