@@ -1,0 +1,143 @@
+"""What a few rows reveal about a model: its head, its depths, its dropout and how it may be batched."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from calibrant.core.encoded import Inputs
+from calibrant.core.errors import InputError, NotApplicable
+from calibrant.models import dropout
+from calibrant.models.batching import Batch, TokenRows
+from calibrant.models.head import Head, NoHead, find_head, watching
+from calibrant.models.layers import Depths, Tap, pooling
+from calibrant.models.network import Network
+from calibrant.models.trace import trace
+
+LOGITS, FEATURES, LAYER = "logits", "features", "layer/"
+_SAMPLE_ROWS = 8
+_DROPOUT_TRIES = 16
+
+
+class Anatomy:
+    def __init__(self, network: Network, sample: Inputs) -> None:
+        if not len(sample):
+            raise InputError("There are no rows to run the model on. Give at least one.")
+        self._network = network
+        self._rows = network.rows(sample.take(range(min(len(sample), _SAMPLE_ROWS))))
+        self._mates = list(self._rows.plan(network.budget))[-1][::-1][:3]  # the shortest, so the cheapest
+        self.head: Head | None = None
+        self.head_problem: str | None = None
+        # A model that is random in eval mode is refused below, but must not move the global generator first.
+        with torch.random.fork_rng([network.device] if network.device.type == "cuda" else []):
+            logits = network.logits(self._mixed())
+            check_finite(logits, self._mates * 3, "")
+            sites = trace(network, self._copies(2), self._copies(3))
+            self._check_rows_independent(logits[0])
+        self.outputs: int = logits.shape[1]
+        self.depths = Depths(network, sites)
+        try:
+            self.head = find_head(network, sites, self._mixed(), logits)
+        except NoHead as problem:
+            self.head_problem = str(problem)
+        self.head_dropout = self._head_dropout()
+        network.pads = self._ignores_padding()
+
+    def run(self, batch: Batch, taps: Mapping[str, Tap]) -> dict[str, Tensor]:
+        """Logits, features and pooled states of a placed batch, still on the device."""
+        with pooling(taps, batch, self._network.output_dtype) as states:
+            if self.head is None:
+                parts = {LOGITS: self._network.logits(batch)}
+            else:
+                parts = dict(zip((LOGITS, FEATURES), self.head.run(self._network, batch), strict=True))
+        if skipped := [name for name in taps if name not in states]:
+            raise InputError(
+                f"{self._network.name} skips the layer {skipped[0]!r} for some rows. Name others."
+            )
+        return parts | {LAYER + name: states[name] for name in taps}
+
+    def widths(self, taps: Mapping[str, Tap]) -> dict[str, int]:
+        """The columns of each tensor that `run` returns."""
+        features = {} if self.head is None else {FEATURES: self.head.layer.in_features}
+        return {LOGITS: self.outputs} | features | {LAYER + name: tap.width for name, tap in taps.items()}
+
+    def noisy_logits(self, batch: Batch, seed: int, draw: int) -> Tensor:
+        """One pass of a placed batch, inside `dropout_on`."""
+        with dropout.FixedDropout(seed, draw, len(batch), self._dropout_axes):
+            return self._network.logits(batch)
+
+    @cached_property
+    def _dropout_axes(self) -> dict[int, int | None]:
+        def attempt(batch: Batch, draw: int) -> tuple[Tensor, list[torch.Size]]:
+            with dropout.FixedDropout(0, draw, len(batch), {}) as mode:
+                return self._network.logits(batch), mode.shapes
+
+        first, shapes = attempt(self._mixed(), 0)
+        # Two masks over a few units may be equal by chance.
+        if not shapes or all(
+            torch.equal(first, attempt(self._mixed(), n)[0]) for n in range(1, _DROPOUT_TRIES)
+        ):
+            raise NotApplicable(
+                f"{self._network.name} has no active dropout, so repeated passes do not differ."
+            )
+        return dropout.row_axes(attempt(self._copies(2), 0)[1], attempt(self._copies(3), 0)[1])
+
+    def _copies(self, count: int) -> Batch:
+        return self._network.place(self._rows.batch(self._mates[:1] * count))
+
+    def _mixed(self) -> Batch:
+        """Three rows, different ones if the sample allows, starting with the row that `_copies` repeats."""
+        return self._network.place(self._rows.batch((self._mates * 3)[:3]))
+
+    def _check_rows_independent(self, among_others: Tensor) -> None:
+        if isinstance(self._rows, TokenRows):  # Its mates would pad the row, which is a separate matter.
+            among_others = self._network.logits(self._copies(3))[0]
+        if not agree(self._network.logits(self._copies(3))[0], among_others, self._network):
+            raise InputError(
+                f"In eval mode, {self._network.name} gives a row different logits from one batch to the next. "
+                "Make its dropout follow self.training, and let its batch normalisation track running statistics."
+            )
+
+    def _ignores_padding(self) -> bool:
+        network, rows = self._network, self._rows
+        if not isinstance(rows, TokenRows):
+            return True
+        # Cut the row short, so that there is room for padding even if it is as long as the model allows.
+        length = len(rows.columns["input_ids"][self._mates[0]])
+        padding = min(4, (network.max_length or length + 4) // 2)
+        kept = min(length, (network.max_length or length + padding) - padding)
+        row = TokenRows({name: [c[self._mates[0]][:kept]] for name, c in rows.columns.items()}, rows.pad_id)
+        taps = self.depths.taps(self.depths.default)
+        alone, padded = (self.run(network.place(row.batch([0], extra)), taps) for extra in (0, padding))
+        return all(agree(alone[name], padded[name], network) for name in alone)
+
+    def _head_dropout(self) -> float:
+        if self.head is None:
+            return 0.0
+        with watching(self.head.layer) as seen, dropout.FixedDropout(0, 0, 3, {}, force=True) as mode:
+            try:
+                self._network.logits(self._mixed())
+            except NotApplicable:
+                return 0.0
+        if mode.last is None:
+            return 0.0
+        rate, output = mode.last
+        return float(rate) if torch.equal(output.flatten(), seen[0].flatten()) else 0.0
+
+
+def agree(a: Tensor, b: Tensor, network: Network) -> bool:
+    """Whether two results differ by no more than rounding in the model's precision could explain."""
+    a, b = a.cpu().double(), b.cpu().double()
+    rounding = max(8 * torch.finfo(network.dtype).eps, 1e-4 if network.device.type == "cpu" else 5e-3)
+    return bool((a - b).abs().max() <= rounding * (b.abs().max() + 0.01))
+
+
+def check_finite(values: Tensor, rows: Sequence[int], what: str, kind: str = "logits") -> None:
+    """`rows` gives the index in the split of each row of `values`."""
+    bad = (~values.isfinite().all(1)).nonzero()[:, 0].tolist()
+    if bad:
+        raise InputError(
+            f"The model's {kind} for row {min(rows[i] for i in bad) + 1}{f' of {what}' if what else ''} are NaN or "
+            "infinite. Check that row and the weights, or run a half-precision model in float32."
+        )

@@ -1,0 +1,66 @@
+"""Shards of encoded rows on disk. Any failure here costs only a recompute."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor, float64, tensor
+
+from calibrant.core.files import atomic, cache_folder
+
+VERSION = 1
+"""Raise this whenever the same key would give different tensors."""
+SHARD_ROWS = 2048
+_RECORD = "record"
+
+
+@dataclass(frozen=True)
+class Cost:
+    """What a shard's first computation found."""
+
+    seconds: float
+    truncated: int
+
+
+def shard_path(settings: object, rows_digest: str) -> Path:
+    key = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True, default=str).encode()).hexdigest()
+    return cache_folder() / "encoded" / key[:32] / f"{rows_digest[:32]}.safetensors"
+
+
+def read_shard(path: Path, into: Mapping[str, Tensor]) -> Cost | None:
+    """Fill `into` from the shard, or return None if it is absent or damaged."""
+    try:
+        # Read, not mapped: a mapped file that another process cuts short would kill this one.
+        stored = load(path.read_bytes())
+        seconds, truncated, checksum = stored.pop(_RECORD).tolist()
+    except (OSError, SafetensorError, KeyError, ValueError, TypeError, RuntimeError):
+        return None
+    if _layout(stored) != _layout(into) or checksum != _checksum(stored, seconds, truncated):
+        return None
+    for name, part in into.items():
+        part.copy_(stored[name])
+    return Cost(seconds, int(truncated))
+
+
+def write_shard(path: Path, parts: Mapping[str, Tensor], cost: Cost) -> None:
+    values = [cost.seconds, float(cost.truncated)]
+    record = tensor([*values, _checksum(parts, *values)], dtype=float64)
+    with suppress(OSError), atomic(path) as temporary:
+        temporary.write_bytes(save({**parts, _RECORD: record}))
+
+
+def _layout(parts: Mapping[str, Tensor]) -> dict[str, object]:
+    return {name: (part.shape, part.dtype) for name, part in parts.items()}
+
+
+def _checksum(parts: Mapping[str, Tensor], *values: float) -> int:
+    checksum = zlib.crc32(repr(values).encode())
+    for name in sorted(parts):
+        checksum = zlib.crc32(parts[name].numpy().data, checksum)
+    return checksum

@@ -1,0 +1,175 @@
+"""Load, describe and save Hugging Face models. transformers is imported only when one is used."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from calibrant.core.errors import InputError
+from calibrant.core.task import TaskKind
+
+_LOADING = threading.RLock()  # transformers keeps its logging and loading state in globals
+
+
+def is_pretrained(module: object) -> bool:
+    modeling = sys.modules.get("transformers.modeling_utils")
+    return modeling is not None and isinstance(module, modeling.PreTrainedModel)
+
+
+def reads_tokens(module: Any) -> bool:
+    return is_pretrained(module) and module.main_input_name == "input_ids"
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Hide transformers' progress bars and load reports, then put its settings back."""
+    from transformers.utils import logging
+
+    with _LOADING:
+        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity(logging.CRITICAL)
+        if bars:
+            logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
+
+
+def locate(model: str | Path) -> str:
+    """A folder's absolute path, or a hub name. What looks like a path is never looked up on the hub."""
+    text, path = str(model), Path(model).expanduser()
+    if not text.strip():
+        raise InputError("The model's name is empty. Give a folder or a name on the Hugging Face hub.")
+    if path.is_dir():
+        return str(path.resolve())
+    if path.exists():
+        raise InputError(f"{text} is a file. Give the folder that holds config.json and model.safetensors.")
+    local = isinstance(model, Path) or text.startswith((".", "~")) or text.endswith("/") or path.is_absolute()
+    if local or len(path.parts) > 2 or (len(path.parts) == 2 and path.parent.is_dir()):
+        raise InputError(f"The model folder {text} does not exist. Check the path.")
+    return text
+
+
+def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
+    """A text, image or audio classifier, all of whose weights came from the checkpoint."""
+    folder = Path(source)
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise InputError(f"{source} has no config.json. Give a folder written by save_pretrained.")
+    if folder.is_dir() and not any(folder.glob("*.safetensors")):
+        raise InputError(
+            f"{source} has no .safetensors weights, and pickled weights are never loaded because they can run "
+            "code. If you trust them, load the model with transformers and call save_pretrained."
+        )
+    import transformers
+
+    with quiet(), _as_input_error(f"the model {source}"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        loader = transformers.AutoModelForSequenceClassification
+        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+            if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+                loader = transformers.AutoModelForImageClassification
+            elif type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING:
+                loader = transformers.AutoModelForAudioClassification
+        module, report = loader.from_pretrained(
+            source,
+            config=config,
+            use_safetensors=True,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise InputError(
+            f"{source} has an untrained head: it holds no weights for {', '.join(missing[:4])}, so its outputs "
+            "would be random. Give a model that was fine-tuned for classification."
+        )
+    if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
+        raise InputError(
+            f"In {source}, the shape of {mismatched[0]} does not match config.json. Check its labels and sizes."
+        )
+    return module
+
+
+def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any | None:
+    """The tokenizer kept with a model, or None if it has none."""
+    folder = Path(source)
+    patterns = ("tokenizer*", "vocab*", "*.model")
+    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in patterns):
+        return None
+    import transformers
+
+    with quiet(), _as_input_error(f"the tokenizer of {source}"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+    # Without a vocabulary file, transformers builds a tokenizer that knows only its special tokens.
+    return tokenizer if len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1 else None
+
+
+@contextmanager
+def _as_input_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Each file format and the hub client has error types of its own.
+        if "trust_remote_code" in str(error):
+            raise InputError(
+                f"Loading {what} would run code that comes with it. If you trust it, set trust_remote_code."
+            ) from error
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise InputError(
+            f"Cannot load {what}: {reason}. Give an intact model folder, or the name of a model with "
+            "safetensors weights on the Hugging Face hub."
+        ) from error
+
+
+def position_limit(module: Any) -> int | None:
+    """The most tokens that the model can take. RoBERTa's positions start after its padding index."""
+    for name, part in module.named_modules():
+        if name.endswith("position_embeddings") and isinstance(part, nn.Embedding):
+            return part.num_embeddings - (0 if part.padding_idx is None else part.padding_idx + 1)
+    limit = getattr(module.config.get_text_config(), "max_position_embeddings", None)
+    return limit if isinstance(limit, int) and limit > 0 else None
+
+
+def label_names(config: Any) -> tuple[str, ...] | None:
+    names = tuple(str(name) for _, name in sorted(config.id2label.items()))
+    return None if all(name == f"LABEL_{index}" for index, name in enumerate(names)) else names
+
+
+def declared_task(config: Any) -> TaskKind | None:
+    kinds: dict[str, TaskKind] = {
+        "regression": "regression",
+        "single_label_classification": "binary" if config.num_labels <= 2 else "multiclass",
+        "multi_label_classification": "binary" if config.num_labels == 1 else "multilabel",
+    }
+    return kinds.get(getattr(config, "problem_type", None) or "")
+
+
+def settings(config: Any) -> dict[str, Any]:
+    """The config without what says only where it came from."""
+    ignored = ("_name_or_path", "architectures", "dtype", "id2label", "label2id")
+    return {key: value for key, value in config.to_dict().items() if key not in ignored}
+
+
+def prepare(private: Any) -> int:
+    """Set a private copy up for batches, and return the id to pad with.
+
+    A decoder pools the last token that is not its pad token, and refuses batches if it has none. No real token
+    can stand in, since a text may end with it. So the pad id is −1, which the embedding reads as any token.
+    """
+    config = private.config.get_text_config()
+    config.use_cache = config.output_hidden_states = config.output_attentions = False
+    if not reads_tokens(private):
+        return 0
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = -1
+    if config.pad_token_id < 0:
+        private.get_input_embeddings().register_forward_pre_hook(lambda _, args: args[0].clamp_min(0))
+    return int(config.pad_token_id)

@@ -1,0 +1,203 @@
+"""A model as the rest of the package sees it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from calibrant.core.encoded import Encoded, Inputs, Progress, no_progress
+from calibrant.core.errors import InputError
+from calibrant.models import cache as shards
+from calibrant.models import huggingface, weights
+from calibrant.models.anatomy import FEATURES, LAYER, LOGITS, Anatomy, agree, check_finite
+from calibrant.models.dropout import dropout_on
+from calibrant.models.inputs import TensorInputs, TextInputs
+from calibrant.models.layers import Tap
+from calibrant.models.network import Network
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """`computed` counts the rows run by this call. `seconds` is what all rows cost when they were first run."""
+
+    encoded: Encoded
+    truncated: int
+    computed: int
+    seconds: float
+
+
+class Model:
+    """Made by `open_model`. The first call that is given rows inspects the model, if nothing has yet."""
+
+    def __init__(
+        self, original: nn.Module, network: Network, source: str | None, layers: Sequence[str] | None
+    ) -> None:
+        self._original, self._network, self._layers = original, network, layers
+        self._lock = threading.RLock()
+        self._inspected: Anatomy | None = None
+        self._edits = weights.edit_count(original)
+        self._config: Any = original.config if network.pretrained else None
+        self.name, self.source, self.max_length = network.name, source, network.max_length
+        self.takes_text = network.tokenizer is not None or huggingface.reads_tokens(original)
+        self.label_names = huggingface.label_names(self._config) if network.pretrained else None
+        self.declared_task = huggingface.declared_task(self._config) if network.pretrained else None
+        self.fingerprint = weights.fingerprint(original)
+        self.tokenizer_fingerprint = None if network.tokenizer is None else network.tokenizer.fingerprint
+        # All that decides a row's encoding, other than the row and the layers.
+        self._settings = [
+            self.fingerprint,
+            huggingface.settings(self._config) if network.pretrained else repr(original),
+            None if network.tokenizer is None else network.tokenizer.settings,
+            [self.max_length, network.dtype, network.device.type],
+        ]
+
+    outputs: int
+    head: Tensor | None
+    head_problem: str | None
+    head_dropout: float
+    layer_names: tuple[str, ...]
+
+    def inspect(self, sample: Inputs) -> None:
+        """Run a few rows, and set `outputs`, `head`, `head_problem`, `head_dropout` and `layer_names`."""
+        with self._running(sample):
+            pass
+
+    @contextmanager
+    def _running(self, sample: Inputs) -> Iterator[Anatomy]:
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            self._check_unchanged()
+            if self._inspected is None:
+                anatomy = Anatomy(self._network, sample)
+                names = anatomy.depths.default if self._layers is None else self._layers
+                self.layer_names = tuple(anatomy.depths.taps(names))
+                self.head = None if anatomy.head is None else anatomy.head.matrix(self._network.output_dtype)
+                self.outputs, self.head_problem = anatomy.outputs, anatomy.head_problem
+                self.head_dropout = anatomy.head_dropout
+                self._inspected = anatomy
+            yield self._inspected
+
+    def _check_unchanged(self) -> None:
+        """The private copy shares its weights with a module that the user may go on training."""
+        edits = weights.edit_count(self._original)
+        if edits != self._edits and weights.fingerprint(self._original) != self.fingerprint:
+            raise InputError(
+                f"The weights of {self.name} have changed since it was calibrated. Restore them, or fit again."
+            )
+        self._edits = edits
+
+    def encode(
+        self,
+        inputs: Inputs,
+        *,
+        layers: Sequence[str] | None = None,
+        cache: bool = True,
+        progress: Progress = no_progress,
+        what: str = "",
+    ) -> Encoding:
+        """Logits, features and the pooled states of `layers`, which defaults to all of `layer_names`."""
+        with self._running(inputs) as anatomy:
+            taps = anatomy.depths.taps(self.layer_names if layers is None else layers)
+            total, dtype = len(inputs), self._network.output_dtype
+            whole = {
+                name: torch.empty(total, size, dtype=dtype) for name, size in anatomy.widths(taps).items()
+            }
+            done = computed = truncated = 0
+            seconds = 0.0
+
+            def advance(rows: int) -> None:
+                nonlocal done
+                done += rows
+                progress(what, done, total)
+
+            advance(0)
+            for span in _spans(total):
+                shard = inputs.take(span)
+                assert isinstance(shard, TextInputs | TensorInputs)
+                parts = {name: part[span.start : span.stop] for name, part in whole.items()}
+                path = shards.shard_path([self._settings, list(taps)], shard.digest()) if cache else None
+                cost = None if path is None else shards.read_shard(path, parts)
+                if cost is not None and self._still_holds(anatomy, shard, taps, parts):
+                    advance(len(span))
+                else:
+                    cost = self._compute(anatomy, shard, taps, parts, advance)
+                    for name, part in parts.items():
+                        check_finite(part, span, what, "logits" if name == LOGITS else "hidden states")
+                    computed += len(span)
+                    if path is not None:
+                        shards.write_shard(path, parts, cost)
+                truncated += cost.truncated
+                seconds += cost.seconds
+        states = {name: whole[LAYER + name] for name in taps}
+        encoded = Encoded(whole[LOGITS], whole.get(FEATURES), states, inputs=inputs)
+        return Encoding(encoded, truncated, computed, seconds)
+
+    def _compute(
+        self,
+        anatomy: Anatomy,
+        shard: Inputs,
+        taps: Mapping[str, Tap],
+        into: Mapping[str, Tensor],
+        advance: Callable[[int], None],
+    ) -> shards.Cost:
+        network, start = self._network, time.perf_counter()
+        rows = network.rows(shard)
+        for chosen in rows.plan(network.budget):
+            index = torch.tensor(chosen)
+            # Copying to the CPU waits for an accelerator, so the clock below is right there too.
+            for name, part in anatomy.run(network.place(rows.batch(chosen)), taps).items():
+                into[name][index] = part.cpu().to(network.output_dtype)
+            advance(len(chosen))
+        return shards.Cost(time.perf_counter() - start, rows.truncated)
+
+    def _still_holds(
+        self, anatomy: Anatomy, shard: Inputs, taps: Mapping[str, Tap], cached: Mapping[str, Tensor]
+    ) -> bool:
+        """No key can cover the code of a module in memory, so rerun one row of its shard as a check."""
+        if self.source is not None:
+            return True
+        batch = self._network.place(self._network.rows(shard.take([0])).batch([0]))
+        return all(
+            agree(part[0], cached[name][0], self._network) for name, part in anatomy.run(batch, taps).items()
+        )
+
+    def dropout_logits(self, inputs: Inputs, passes: int, seed: int) -> Tensor:
+        """(passes, rows, outputs) logits with all dropout on. Raises NotApplicable if the model has none."""
+        network = self._network
+        with self._running(inputs) as anatomy, dropout_on(network.module):
+            logits = torch.empty(passes, len(inputs), self.outputs, dtype=network.output_dtype)
+            for span in _spans(len(inputs)):
+                rows = network.rows(inputs.take(span))
+                for chosen in rows.plan(network.budget):
+                    index, batch = torch.tensor(chosen) + span.start, rows.batch(chosen)
+                    for draw in range(passes):
+                        noisy = anatomy.noisy_logits(network.place(batch), seed, draw)
+                        logits[draw, index] = noisy.cpu().to(logits.dtype)
+        for drawn in logits:
+            check_finite(drawn, range(len(inputs)), "", "logits under dropout")
+        return logits
+
+    def save(self, folder: Path) -> None:
+        """Write safetensors weights, the config and the tokenizer, for `open_model` to read back."""
+        if not self._network.pretrained:
+            raise InputError(
+                f"{self.name} is a plain PyTorch module, whose code cannot be saved with a predictor. Save without "
+                "the model, and pass the module as model= to load."
+            )
+        with self._lock, huggingface.quiet():
+            self._check_unchanged()
+            pristine: Any = weights.private_copy(
+                self._original, torch.device("cpu")
+            )  # saving edits the config
+            pristine.save_pretrained(folder)
+            if self._network.tokenizer is not None:
+                self._network.tokenizer.save(folder)
+
+
+def _spans(rows: int) -> list[range]:
+    return [range(start, min(start + shards.SHARD_ROWS, rows)) for start in range(0, rows, shards.SHARD_ROWS)]
