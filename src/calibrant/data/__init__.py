@@ -1,0 +1,37 @@
+"""Tables, labels and splits, with NumPy and pandas alone."""
+
+from calibrant.data.arrays import array_rows, array_targets, infer_array_task
+from calibrant.data.columns import Columns
+from calibrant.data.label_map import LabelMap, read_label_map
+from calibrant.data.rows import Rows, read_rows
+from calibrant.data.scores import ScoreKind, score_columns
+from calibrant.data.sources import Source, read_table, stream_table
+from calibrant.data.splits import assign_folds, group_ids, overlap_warnings
+from calibrant.data.table import Table
+from calibrant.data.tasks import infer_task
+from calibrant.data.vocabulary import read_label_names
+from calibrant.data.writing import check_writable_format, table_writer
+
+__all__ = [
+    "Columns",
+    "LabelMap",
+    "Rows",
+    "ScoreKind",
+    "Source",
+    "Table",
+    "array_rows",
+    "array_targets",
+    "assign_folds",
+    "check_writable_format",
+    "group_ids",
+    "infer_array_task",
+    "infer_task",
+    "overlap_warnings",
+    "read_label_map",
+    "read_label_names",
+    "read_rows",
+    "read_table",
+    "score_columns",
+    "stream_table",
+    "table_writer",
+]

@@ -1,0 +1,104 @@
+"""Single cells as text, names and numbers."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calibrant.core.errors import InputError
+
+Where = Callable[[int], str]
+"""Names the place of a row, such as "val.csv, line 7"."""
+
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+
+
+def is_list(cell: Any) -> bool:
+    return isinstance(cell, list | tuple | set | frozenset) or (
+        isinstance(cell, np.ndarray) and cell.ndim > 0
+    )
+
+
+def is_missing(cell: Any) -> bool:
+    return cell is None or cell is pd.NA or cell is pd.NaT or (isinstance(cell, float) and math.isnan(cell))
+
+
+def as_text(cell: Any) -> str:
+    """The cell as it was typed, or "" if it is missing."""
+    if isinstance(cell, str):
+        return cell
+    return "" if is_missing(cell) else str(cell)
+
+
+def is_blank(cell: Any) -> bool:
+    return not as_text(cell).strip()
+
+
+def fold(name: str) -> str:
+    """A name without its case and Unicode form, and with "_" between its words."""
+    plain = unicodedata.normalize("NFKC", name).casefold().strip()
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", "_", plain)
+
+
+def as_number(cell: Any) -> float | None:
+    """The number in a cell, written with a decimal point, or None."""
+    if isinstance(cell, str):
+        if "_" in cell:  # Python alone reads 1_0 as ten.
+            return None
+        cell = cell.replace("−", "-")
+    elif is_list(cell):
+        return None
+    try:
+        return float(cell)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def looks_numeric(cell: Any) -> bool:
+    if isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell.strip()):
+        return True
+    return not is_missing(cell) and as_number(cell) is not None
+
+
+def share(cells: Sequence[Any], test: Callable[[Any], object]) -> float:
+    """The fraction of the filled cells that pass the test."""
+    filled = [cell for cell in cells if not is_blank(cell)]
+    return sum(bool(test(cell)) for cell in filled) / max(len(filled), 1)
+
+
+def read_numbers(cells: Sequence[Any], where: Where, column: str) -> np.ndarray:
+    """A column as finite float64. A decimal comma is accepted where it cannot be a thousands mark."""
+    numbers = np.array([as_number(cell) for cell in cells], dtype=np.float64)
+    if np.isnan(numbers).any():
+        texts = [as_text(cell).strip() for cell in cells]
+        commas = [text for text in texts if _DECIMAL_COMMA.fullmatch(text)]
+        points = any(isinstance(cell, str) and "." in cell for cell in cells)
+        if not points and not all(_MAYBE_THOUSANDS.fullmatch(text) for text in commas):
+            numbers = np.array([as_number(text.replace(",", ".")) for text in texts], dtype=np.float64)
+    for row in np.flatnonzero(~np.isfinite(numbers))[:1]:
+        found = "is blank or NaN" if is_blank(cells[row]) else f"holds {shown(cells[row])}"
+        raise InputError(
+            f"{where(row)}: column {column!r} {found}, which is not a finite number. "
+            "Write numbers like 1234.5, with one kind of decimal mark and no thousands marks."
+        )
+    return numbers
+
+
+def shown(cell: Any) -> str:
+    """A value for a message: quoted, cut short, and with control characters escaped."""
+    text = as_text(cell)
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def listed(names: Sequence[str], most: int = 12) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(shown(name) for name in names[:most]) + rest
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,153 @@
+"""CSV, TSV and plain text: find the separator and the quoting, then read."""
+
+import csv
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from calibrant.core.errors import InputError
+from calibrant.data.layout import (
+    Line,
+    find_header,
+    find_layout,
+    grid_tables,
+    is_filled,
+    is_text_header,
+    known_names,
+)
+from calibrant.data.opening import TextFile, format_suffix
+from calibrant.data.table import SAMPLE_ROWS, Origin, Table
+
+_SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}  # Ties go to the earlier one.
+_NO_SEPARATOR = "\uffff"  # a code point that Unicode keeps out of text
+_QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
+
+
+class _BadQuote(Exception):
+    def __init__(self, line: int) -> None:
+        self.line = line
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    quoted: bool = True
+    spaced: bool = False
+
+    def records(self, lines: Iterable[str], *, strict: bool = True) -> Iterator[Line]:
+        """The rows that hold something, each with the line that it starts on."""
+        reader = csv.reader(
+            lines,
+            delimiter=self.separator,
+            quoting=csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE,
+            skipinitialspace=self.spaced,
+            strict=strict,
+        )
+        start = 1
+        try:
+            for cells in reader:
+                # A lone "" is how a one-column file writes a blank text.
+                if "".join(cells).strip() or (cells == [""] and self.separator == _NO_SEPARATOR):
+                    yield start, cells
+                start = reader.line_num + 1
+        except csv.Error as error:
+            raise _BadQuote(start) from error
+
+    def describe(self) -> str:
+        if self.separator == _NO_SEPARATOR:
+            return "one text a line"
+        return f"{_SEPARATORS[self.separator]}-separated{'' if self.quoted else ', quotes kept as typed'}"
+
+
+def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
+    csv.field_size_limit(2**31 - 1)  # The default refuses a text over 128 kB.
+    file = TextFile.at(path)
+    dialect, width = _find_separator(file)
+    dialect = replace(dialect, quoted=dialect.quoted and _is_quoted(file, dialect, width))
+    try:
+        sample = list(islice(dialect.records(file.lines()), SAMPLE_ROWS))
+        layout = find_layout(sample, str(path))
+        if not layout.header_line:  # One long row must not widen the table.
+            layout = replace(layout, names={i: name for i, name in layout.names.items() if i < width})
+        described = f"{dialect.describe()}, {file.encoding}, {layout.describe('line')}"
+        origin = Origin(str(path), described, "line", header=layout.header_line > 0)
+        yield from grid_tables(origin, layout, dialect.records(file.lines()), chunk_rows, pad=False)
+    except _BadQuote as error:
+        raise InputError(
+            f"{path}, line {error.line}: a quoted text does not end properly. "
+            'Close it with ", and write each quote mark inside it as "".'
+        ) from error
+
+
+def _find_separator(file: TextFile) -> tuple[_Dialect, int]:
+    """The separator that reveals a familiar header, or else splits the most rows evenly, and their width."""
+    lines = list(islice((line for line in file.lines() if line.strip()), SAMPLE_ROWS))
+    tabular = format_suffix(file.path) in (".csv", ".tsv")
+    best, found = (False, 0.5), (_Dialect(_NO_SEPARATOR, quoted=tabular), 1)
+    one_column = bool(lines) and is_text_header(lines[0].strip().strip('"'))
+    for separator in _SEPARATORS:
+        if not any(separator in line for line in lines):
+            continue
+        dialect = _Dialect(separator, spaced=_is_spaced(lines, separator))
+        for quoted in (True, False) if separator == "\t" else (True,):
+            rows = [cells for _, cells in replace(dialect, quoted=quoted).records(lines, strict=False)]
+            widths = Counter(len(cells) for cells in rows if len(cells) > 1)
+            if not widths:
+                continue
+            width, count = widths.most_common(1)[0]
+            at = find_header(rows)
+            known = 0 if at is None or len(rows[at]) == 1 else known_names(rows[at], rows[at + 1 :])
+            named = known >= (1 if at == 0 and tabular else 2)
+            if named and at is not None:
+                width = len(rows[at])
+            even = count / len(rows)
+            plausible = tabular or separator == "\t" or (separator != "," and even == 1 and count >= 5)
+            if (named or (plausible and not one_column)) and (named, even) > best:
+                best, found = (named, even), (dialect, width)
+    return found
+
+
+def _is_spaced(lines: Sequence[str], separator: str) -> bool:
+    """Whether a space follows each separator, as in `1, "a text", yes`."""
+    split = [line.rstrip() for line in lines if separator in line]
+    spaced = separator + " "
+    return (
+        separator != "\t"
+        and split[0].count(separator) == split[0].count(spaced)
+        and all(spaced in line for line in split)
+    )
+
+
+def _is_quoted(file: TextFile, dialect: _Dialect, width: int) -> bool:
+    """Whether quote marks wrap fields, judged on the whole file.
+
+    The reading that gets further wins. Many tab-separated files never quote, and there a text that opens with
+    a quote mark would swallow the rows after it, so quoting also needs every mark to be where a writer puts it.
+    """
+    literal = replace(dialect, quoted=False)
+    quoted_fault = _first_fault(file, dialect, width)
+    if quoted_fault == math.inf and dialect.separator != "\t":
+        return True
+    literal_fault = _first_fault(file, literal, width)
+    if quoted_fault != math.inf or literal_fault != math.inf:
+        return quoted_fault >= literal_fault
+    marked = literal.records(line for line in file.lines() if '"' in line)
+    return all(_QUOTED.fullmatch(cell) for _, cells in marked for cell in cells if '"' in cell)
+
+
+def _first_fault(file: TextFile, dialect: _Dialect, width: int) -> float:
+    """The first line, below any titles, that this dialect cannot read as `width` fields."""
+    first, started = math.inf, False
+    try:
+        for line, cells in dialect.records(file.lines()):
+            fits = len(cells) >= width and not is_filled(cells[width:])
+            if not fits and (started or len(cells) > width):
+                return line
+            first, started = min(first, line), started or fits
+    except _BadQuote as error:
+        return error.line
+    return math.inf if started else first

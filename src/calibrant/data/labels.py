@@ -1,0 +1,176 @@
+"""Turn label cells into targets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from calibrant.core.errors import InputError
+from calibrant.core.task import Task
+from calibrant.data.cells import fold, is_blank, listed, read_numbers, shown
+from calibrant.data.columns import (
+    as_flag,
+    columns_named_for,
+    find_label_column,
+    find_value_column,
+    is_flags,
+    likeliest_other,
+)
+from calibrant.data.names import LABEL_NAMES
+from calibrant.data.table import Table
+from calibrant.data.vocabulary import Vocabulary, as_index
+
+Tokens = list[tuple[str, ...] | None]
+"""Each row's labels as typed, or None where the cell is blank."""
+
+
+@dataclass(frozen=True)
+class LabelColumns:
+    """One `column` of labels, or `each` label's own column, in the task's order."""
+
+    column: str | None = None
+    each: tuple[str, ...] = ()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.each if self.column is None else (self.column,)
+
+
+def locate_labels(
+    table: Table, free: Sequence[str], labels: Sequence[str], *, required: bool, prefer: str | None = None
+) -> LabelColumns | None:
+    """Where a classifier's labels are, among the columns in `free`."""
+    vocabulary = Vocabulary(labels)
+    flags = {i: name for i, name in columns_named_for(table, free, labels).items() if is_flags(table, name)}
+    if not table.header:  # With no names to go by, a full set of 0/1 columns is taken in order.
+        flags = dict(enumerate(name for name in free if is_flags(table, name) and len(labels) > 2))
+    plain = any(fold(name) in LABEL_NAMES for name in free)
+    if len(flags) == len(labels) and not plain:
+        return LabelColumns(each=tuple(flags[i] for i in range(len(labels))))
+    if table.header and not plain and len(labels) == 2 and list(flags) == [1]:
+        return LabelColumns(flags[1])
+    if table.header and not plain and flags and (len(flags) > 1 or len(labels) == 2):
+        missing = [label for i, label in enumerate(labels) if i not in flags]
+        raise InputError(
+            f"{table.name} has a 0/1 column for some labels, but none for {listed(missing)}. "
+            "Add those columns, or name a column of labels with --label-column."
+        )
+    column = find_label_column(table, free, vocabulary, required=required, prefer=prefer)
+    if column is None and required:
+        column = likeliest_other(table, free)
+    return None if column is None else LabelColumns(column)
+
+
+def locate_values(
+    table: Table, free: Sequence[str], labels: Sequence[str], *, required: bool, prefer: str | None = None
+) -> LabelColumns | None:
+    """Where a regression's targets are."""
+    named = columns_named_for(table, free, labels)
+    if len(labels) == 1:
+        has_plain = any(fold(name) in LABEL_NAMES for name in free)
+        own = None if has_plain or prefer in free else named.get(0)
+        column = own or find_value_column(table, free, required=required, prefer=prefer)
+        return None if column is None else LabelColumns(column)
+    if len(named) == len(labels):
+        return LabelColumns(each=tuple(named[i] for i in range(len(labels))))
+    if named or required:
+        missing = [label for i, label in enumerate(labels) if i not in named]
+        raise InputError(f"{table.name} needs a column for each target, but has none for {listed(missing)}.")
+    return None
+
+
+def no_labels(table: Table) -> InputError:
+    return InputError(
+        f"No column of labels was found in {table.name}. {table.describe_columns()} "
+        "Name one with --label-column, or use a file that has labels."
+    )
+
+
+def read_tokens(table: Table, column: str, vocabulary: Vocabulary) -> Tokens:
+    seen: dict[Any, tuple[str, ...] | None] = {}
+
+    def split(cell: Any) -> tuple[str, ...] | None:
+        if not isinstance(cell, str):
+            return vocabulary.split(cell)
+        if cell not in seen:
+            seen[cell] = vocabulary.split(cell)
+        return seen[cell]
+
+    tokens = [split(cell) for cell in table.cells(column)]
+    classes = table.origins[0].class_names.get(column)
+    if classes and all(vocabulary.by_name(name) is not None for name in classes):
+        names = {
+            str(index): name for index, name in enumerate(classes)
+        }  # Their order may not be the model's.
+        return [row and tuple(names.get(token, token) for token in row) for row in tokens]
+    return tokens
+
+
+def read_membership(table: Table, found: LabelColumns, labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    """Which labels each row has, as (rows, labels) booleans, and any warnings."""
+    if found.column is None:
+        return np.stack([_read_flags(table, name) for name in found.each], 1), []
+    vocabulary = Vocabulary(labels)
+    if table.header and len(labels) > 2 and not found.column.isdigit():
+        _check_header_is_not_data(table, found.column, vocabulary)
+    tokens = read_tokens(table, found.column, vocabulary)
+    if None in tokens:
+        raise InputError(
+            f"{table.where(tokens.index(None))}: the label in column {found.column!r} is blank. "
+            "Fill it in or remove the row. In a multi-label file, write [] for a row with no labels."
+        )
+    rows = [row or () for row in tokens]
+    distinct = {token for row in set(rows) for token in row}
+    if all(len(row) == len(labels) for row in rows) and all(as_flag(t) is not None for t in distinct):
+        flags = {token: as_flag(token) for token in distinct}  # one 0/1 vector a row
+        return np.array([[flags[token] for token in row] for row in rows], dtype=bool), []
+    indices, doubt = vocabulary.resolve(distinct)
+    if None in indices.values():
+        at, token = next((i, t) for i, row in enumerate(rows) for t in row if indices[t] is None)
+        raise vocabulary.unknown(token, f"{table.where(at)}, column {found.column!r}")
+    member = np.zeros((len(rows), len(labels)), dtype=bool)
+    chosen = np.array([indices[token] for row in rows for token in row], dtype=np.int64)
+    member[np.repeat(np.arange(len(rows)), [len(row) for row in rows]), chosen] = True
+    return member, [f"{table.name}: the values in column {found.column!r} {doubt}."] if doubt else []
+
+
+def _check_header_is_not_data(table: Table, column: str, vocabulary: Vocabulary) -> None:
+    guessed = table.origins[0].unit == "line" and fold(column) not in LABEL_NAMES and as_index(column) is None
+    if guessed and vocabulary.by_name(column) is not None:
+        raise InputError(
+            f"{table.name}: the first row looks like a header, but {column!r} in it is a label. "
+            "Add a header line, such as text,label."
+        )
+
+
+def _read_flags(table: Table, column: str) -> np.ndarray:
+    cells = table.cells(column)
+    flags = [as_flag(cell) for cell in cells]
+    if None in flags:
+        row = flags.index(None)
+        found = "is blank" if is_blank(cells[row]) else f"holds {shown(cells[row])}"
+        raise InputError(f"{table.where(row)}: the label column {column!r} {found}. Write 0 or 1.")
+    return np.array(flags, dtype=bool)
+
+
+def membership_targets(table: Table, member: np.ndarray, task: Task) -> np.ndarray:
+    """Targets in the convention of `Task`."""
+    if task.kind == "multilabel":
+        return member.astype(np.float32)
+    for row in np.flatnonzero(member.sum(1) != 1)[:1]:
+        held = [label for label, has in zip(task.labels, member[row], strict=True) if has]
+        raise InputError(
+            f"{table.where(row)} has {f'the labels {listed(held)}' if held else 'no label'}, but a {task.kind} "
+            "task needs exactly one. Correct the row, or pass --task multilabel."
+        )
+    return member[:, 1:].astype(np.float32) if task.kind == "binary" else member.argmax(1).astype(np.int64)
+
+
+def read_targets(table: Table, found: LabelColumns, task: Task) -> tuple[np.ndarray, list[str]]:
+    if task.kind != "regression":
+        member, warnings = read_membership(table, found, task.labels)
+        return membership_targets(table, member, task), warnings
+    if len(found.names) != task.width:
+        raise InputError(f"{table.name} needs one column for each of the targets {listed(task.labels)}.")
+    return np.stack([read_numbers(table.cells(name), table.where, name) for name in found.names], 1), []

@@ -1,0 +1,142 @@
+"""Find the header in a grid of cells, from a delimited file or a worksheet."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from calibrant.core.errors import InputError
+from calibrant.data.cells import as_text, counted, fold, is_blank, looks_numeric, share, shown
+from calibrant.data.names import TEXT_WORDS, is_known
+from calibrant.data.table import Origin, Table, chunk_records, distinct_names
+
+Line = tuple[int, Sequence[Any]]
+"""A row's line number and cells."""
+
+_MOST_TITLE_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The data starts after line `header_line`, which is 0 if there is no header."""
+
+    header_line: int
+    names: dict[int, str]
+    width: int
+    title_rows: int = 0
+
+    def describe(self, unit: str) -> str:
+        if not self.header_line:
+            return "no header"
+        skipped = f" below {counted(self.title_rows, 'title ' + unit)}" if self.title_rows else ""
+        return f"header on {unit} {self.header_line}{skipped}"
+
+
+def is_filled(cells: Sequence[Any]) -> bool:
+    return not all(map(is_blank, cells))
+
+
+def find_layout(sample: Sequence[Line], source: str) -> Layout:
+    """Decide from the first filled rows."""
+    rows = [cells for _, cells in sample]
+    at = find_header(rows)
+    if at is None:
+        width = max(map(len, rows), default=0)
+        return Layout(0, {i: str(i + 1) for i in range(width)}, width)
+    header = [as_text(cell).strip() for cell in rows[at]]
+    kept = [i for i, name in enumerate(header) if name or _column(rows[at + 1 :], i)]
+    names = distinct_names((header[i] or f"Unnamed: {i}" for i in kept), source)
+    return Layout(sample[at][0], dict(zip(kept, names, strict=True)), len(header), at)
+
+
+def find_header(rows: Sequence[Sequence[Any]]) -> int | None:
+    """The index of the row that names the columns.
+
+    It has familiar names, or short names unlike the values below them. Rows above it must be narrower, as
+    titles are, unless two familiar names put it beyond doubt.
+    """
+    if all(len(cells) == 1 for cells in rows):
+        return 0 if rows and is_text_header(as_text(rows[0][0])) else None
+    filled = [sum(not is_blank(cell) for cell in cells) for cells in rows]
+    usual = sorted(filled)[len(filled) // 2]
+    found, most = None, -1
+    for at, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
+        known = known_names(cells, rows[at + 1 :])
+        below_titles = all(count < filled[at] for count in filled[:at])
+        if filled[at] < min(usual, 2) or 2 * filled[at] < usual or known <= most:
+            continue
+        if known >= 2 or (below_titles and (known or _stands_out(cells, rows[at + 1 :]))):
+            found, most = at, known
+        if most >= 2:
+            break
+    return found
+
+
+def is_text_header(line: str) -> bool:
+    """Whether the first line of a single column is its name. In doubt it is a text, so that none is lost."""
+    return fold(line) in TEXT_WORDS or bool(re.fullmatch(r"[A-Za-z]+(_[A-Za-z0-9]+)+", line.strip()))
+
+
+def known_names(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> int:
+    """How many familiar column names a row has. A word that recurs below, such as "question", is a label."""
+    known = {i: fold(cell) for i, cell in enumerate(cells) if isinstance(cell, str) and is_known(cell)}
+    fresh = {
+        name for i, name in known.items() if sum(fold(as_text(c)) == name for c in _column(below, i)) < 2
+    }
+    if len(fresh) == 1 and not fresh & {"text", "label"} and not all(map(_is_name, cells)):
+        return 0
+    return len(fresh)
+
+
+def _column(rows: Sequence[Sequence[Any]], index: int) -> list[Any]:
+    return [cells[index] for cells in rows if index < len(cells) and not is_blank(cells[index])]
+
+
+def _is_name(cell: Any) -> bool:
+    text = as_text(cell).strip()
+    return len(text) <= 40 and len(text.split()) <= 4 and not re.search(r"[.!?。！？]$", text)
+
+
+def _is_coded(cell: Any) -> bool:
+    """A number, a date or a list of indices."""
+    return looks_numeric(cell) or not re.search(r"[^\W\d_]", as_text(cell))
+
+
+def _stands_out(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
+    named = [(as_text(cell).strip(), _column(below, i)) for i, cell in enumerate(cells) if not is_blank(cell)]
+    if any(_is_coded(name) or name in map(as_text, column) for name, column in named):
+        return False
+    if any(share(column, _is_coded) > 0.9 for _, column in named):
+        return True
+    repeats = any(2 * len(set(map(as_text, column))) <= len(column) for _, column in named if column)
+    return all(map(_is_name, cells)) and (repeats or any(share(c, _is_name) < 0.25 for _, c in named if c))
+
+
+def grid_tables(
+    origin: Origin, layout: Layout, lines: Iterable[Line], chunk_rows: int, *, pad: bool
+) -> Iterator[Table]:
+    """The rows below the header. `pad` allows short rows, which is how worksheets store trailing blanks."""
+    kept = list(layout.names)
+    needed = max(kept, default=-1) + 1
+
+    def records() -> Iterator[Line]:
+        for line, cells in lines:
+            if line <= layout.header_line:
+                continue
+            if len(cells) != len(kept) or needed != len(kept):
+                extra = is_filled([cell for i, cell in enumerate(cells) if i not in layout.names])
+                if extra or (len(cells) < needed and not pad):
+                    raise _ragged(origin, layout, line, cells)
+                cells = [cells[i] if i < len(cells) else None for i in kept]
+            yield line, cells
+
+    return chunk_records(origin, list(layout.names.values()), records(), chunk_rows)
+
+
+def _ragged(origin: Origin, layout: Layout, line: int, cells: Sequence[Any]) -> InputError:
+    start = next(cell for cell in cells if not is_blank(cell))
+    return InputError(
+        f"{origin.name}, {origin.unit} {line}: the row that starts {shown(start)} has "
+        f"{counted(len(cells), 'field')}, but the table has {counted(len(layout.names), 'column')}. "
+        "Give every row the same columns, and put double quotes around a text that holds the separator."
+    )

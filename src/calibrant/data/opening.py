@@ -1,0 +1,66 @@
+"""Open files, gzipped or not, as bytes or text."""
+
+import gzip
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, cast
+
+import charset_normalizer
+
+from calibrant.core.errors import InputError
+
+_SAMPLE_BYTES = 4 * 2**20
+
+
+def format_suffix(path: Path) -> str:
+    """The extension that names the format: ".csv" for "a.CSV.gz"."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with gzip.open(path) if is_gzipped(path) else path.open("rb") as file:
+            yield cast(IO[bytes], file)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from error
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+
+
+@dataclass(frozen=True)
+class TextFile:
+    path: Path
+    encoding: str
+
+    @staticmethod
+    def at(path: Path) -> "TextFile":
+        with open_bytes(path) as file:
+            sample = file.read(_SAMPLE_BYTES)
+        if len(sample) == _SAMPLE_BYTES:
+            sample = sample.rpartition(b"\n")[0]  # so as not to end inside a character
+        match = charset_normalizer.from_bytes(
+            sample, cp_exclusion=["ascii"], preemptive_behaviour=False
+        ).best()
+        if match is None:
+            raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8, xlsx or Parquet.")
+        return TextFile(path, match.encoding.replace("_", "-"))
+
+    def lines(self) -> Iterator[str]:
+        """Each line with its own line end, and no byte-order mark."""
+        with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding, newline="") as text:
+            try:
+                yield text.readline().removeprefix("\ufeff")
+                yield from text
+            except UnicodeError as error:
+                raise InputError(
+                    f"{self.path} starts as {self.encoding} but later holds other bytes. Save it as UTF-8."
+                ) from error

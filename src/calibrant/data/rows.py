@@ -1,0 +1,199 @@
+"""A table as the texts or scores, targets and groups of one split."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from calibrant.core.errors import InputError
+from calibrant.core.task import Task
+from calibrant.data.cells import as_text, counted, is_list, listed, read_numbers, shown
+from calibrant.data.columns import (
+    Columns,
+    columns_named_for,
+    find_text_columns,
+    free_columns,
+    is_flags,
+    named_columns,
+)
+from calibrant.data.label_map import LabelMap
+from calibrant.data.labels import (
+    LabelColumns,
+    locate_labels,
+    locate_values,
+    membership_targets,
+    no_labels,
+    read_membership,
+    read_targets,
+    read_tokens,
+)
+from calibrant.data.scores import ScoreKind, find_score_columns, to_logits
+from calibrant.data.table import Table
+from calibrant.data.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class Rows:
+    """`scores` are float64 logits, as wide as they were given. A blank in `groups` means no group.
+
+    With `coarse`, the targets are those of `coarse.task`. `columns` and `note` say what was chosen.
+    """
+
+    texts: list[str] | None = None
+    pairs: list[str] | None = None
+    scores: np.ndarray | None = None
+    targets: np.ndarray | None = None
+    groups: list[str] | None = None
+    columns: Columns = Columns()  # noqa: RUF009, as it is frozen
+    note: str = ""
+    warnings: tuple[str, ...] = ()
+    coarse: LabelMap | None = None
+
+    def __len__(self) -> int:
+        return next(len(part) for part in (self.texts, self.scores, self.targets) if part is not None)
+
+
+def read_rows(
+    table: Table,
+    task: Task,
+    columns: Columns,
+    *,
+    labels: Literal["required", "optional", "none"],
+    scores: ScoreKind | None = None,
+    label_map: LabelMap | None = None,
+    prefer: Columns | None = None,
+) -> Rows:
+    """`columns` are the user's choices and must exist. `prefer` are a predictor's, used if the table has them."""
+    if labels == "none":
+        columns = Columns(columns.text, columns.text_pair)
+    columns = named_columns(table, columns)
+    warnings = [warning for origin in table.origins for warning in origin.warnings]
+    score_names = [] if scores is None else find_score_columns(table, columns, task, scores)
+
+    found, targets, coarse = None, None, None
+    if labels != "none":
+        free = [name for name in free_columns(table, columns) if name not in score_names]
+        usual = table.find(prefer.label) if prefer and prefer.label else None
+        found, coarse = _locate(table, task, columns, free, label_map, labels == "required", usual)
+        if found is not None and coarse is not None:
+            targets, coarse = _coarse_targets(table, found, coarse)
+        elif found is not None:
+            targets, doubts = read_targets(table, found, task)
+            warnings += doubts
+        elif labels == "required":
+            raise no_labels(table)
+
+    text = pair = logits = None
+    if scores is None:
+        taken = found.names if found else ()
+        text, pair = find_text_columns(table, columns, taken, Vocabulary(task.labels), prefer)
+    else:
+        values = np.stack([read_numbers(table.cells(name), table.where, name) for name in score_names], 1)
+        logits, doubts = to_logits(values, task, scores, table.name, table.where)
+        warnings += doubts
+    texts, pairs = (None if name is None else _read_texts(table, name, warnings) for name in (text, pair))
+
+    group = columns.group or (table.find(prefer.group) if prefer and prefer.group and table.header else None)
+    groups = None if group is None else [_group_name(cell) for cell in table.cells(group)]
+    chosen = Columns(text, pair, found.column if found else None, group)
+    note = _note(table, chosen, score_names, found, coarse)
+    return Rows(texts, pairs, logits, targets, groups, chosen, note, tuple(warnings), coarse)
+
+
+def _locate(
+    table: Table,
+    task: Task,
+    columns: Columns,
+    free: Sequence[str],
+    label_map: LabelMap | None,
+    required: bool,
+    prefer: str | None,
+) -> tuple[LabelColumns | None, LabelMap | None]:
+    """The label columns, and the map if they hold its coarse labels."""
+    known = task.labels
+    if label_map is not None:
+        fine = Vocabulary(task.labels)
+        flags = columns_named_for(table, free, label_map.task.labels)
+        flags = {index: name for index, name in sorted(flags.items()) if is_flags(table, name)}
+        if (
+            columns.label is None
+            and len(flags) > 1
+            and len(columns_named_for(table, free, known)) < len(known)
+        ):
+            return LabelColumns(each=tuple(flags.values())), label_map.only(list(flags))
+        if len(columns_named_for(table, free, known)) < len(known):
+            known += tuple(group for group in label_map.task.labels if fine.by_name(group) is None)
+    locate = locate_values if task.kind == "regression" else locate_labels
+    found = (
+        LabelColumns(columns.label)
+        if columns.label
+        else locate(table, free, known, required=required, prefer=prefer)
+    )
+    if label_map is None or found is None or found.column is None:
+        return found, None
+    groups = Vocabulary(label_map.task.labels)
+    tokens = {token for row in read_tokens(table, found.column, Vocabulary(known)) for token in row or ()}
+    coarse = {token for token in tokens if groups.by_name(token) is not None}
+    # A file that mixes in a name that only the map knows is a coarse file with a bad label.
+    is_coarse = coarse == tokens or any(fine.lookup(token) is None for token in coarse)
+    return found, label_map if coarse and is_coarse else None
+
+
+def _coarse_targets(table: Table, found: LabelColumns, label_map: LabelMap) -> tuple[np.ndarray, LabelMap]:
+    member, _ = read_membership(table, found, label_map.task.labels)
+    held = np.flatnonzero(member.any(0)).tolist()
+    coarse = label_map.only(held)
+    if len(held) < (1 if coarse.task.kind == "multilabel" else 2):
+        raise InputError(
+            f"{table.name} holds {counted(len(held), 'group')} of the label map, which leaves nothing to score. "
+            "Add rows of another group, for instance with a pattern that matches several files."
+        )
+    return membership_targets(table, member[:, held], coarse.task), coarse
+
+
+def _read_texts(table: Table, column: str, warnings: list[str]) -> list[str]:
+    texts, blanks = table.cells(column), []
+    for row, cell in enumerate(texts):
+        if is_list(cell) or isinstance(cell, dict | bytes):
+            raise InputError(
+                f"{table.where(row)}: column {column!r} holds {shown(cell)}, which is not a text. "
+                "Store plain strings there, or choose another column with --text-column."
+            )
+        texts[row] = text = as_text(cell)
+        if not text.strip():
+            blanks.append(row)
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(
+                f"{table.where(row)}: the text has half of a character, {text[error.start]!r}, "
+                "as when an emoji is cut in two. Remove it."
+            ) from error
+    if blanks:
+        warnings.append(
+            f"Column {column!r} has {counted(len(blanks), 'blank text')}, kept as empty. "
+            f"The first is at {table.where(blanks[0])}."
+        )
+    return texts
+
+
+def _group_name(cell: object) -> str:
+    """A gap turns a column of whole numbers into floats, and 7.0 must still meet another file's 7."""
+    return as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def _note(
+    table: Table, chosen: Columns, scores: Sequence[str], found: LabelColumns | None, coarse: LabelMap | None
+) -> str:
+    roles = {
+        "text": [chosen.text] if chosen.text else [],
+        "pair": [chosen.text_pair] if chosen.text_pair else [],
+        "scores": scores,
+        "label" if coarse is None else "coarse label": found.names if found else [],
+        "group": [chosen.group] if chosen.group else [],
+    }
+    files = f" in {len(table.origins)} files" if len(table.origins) > 1 else ""
+    formats = " / ".join(dict.fromkeys(origin.format for origin in table.origins))
+    picks = "; ".join(f"{role} from {listed(names, 3)}" for role, names in roles.items() if names)
+    return f"{table.name}: {counted(len(table), 'row')}{files} ({formats}); {picks}"

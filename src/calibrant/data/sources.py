@@ -1,0 +1,176 @@
+"""Any source of rows as tables, whole or in chunks."""
+
+import glob
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from calibrant.core.errors import InputError
+from calibrant.data.cells import listed
+from calibrant.data.delimited import read_delimited
+from calibrant.data.objects import object_tables, read_json
+from calibrant.data.opening import format_suffix, open_bytes
+from calibrant.data.table import Origin, Table, chunk_records, distinct_names
+from calibrant.data.workbook import read_workbook
+
+
+class Dataset(Protocol):
+    """The part of `datasets.Dataset` that is used."""
+
+    @property
+    def features(self) -> Any: ...
+
+    def with_format(self, type: None, /) -> Any: ...
+
+
+Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Dataset | Sequence[Any] | Mapping[str, Any]
+"""A str is a path or a glob. A list of str is texts, and a list of Path is files."""
+
+_WHOLE = 2**18  # rows at a time, when all are wanted
+_REFUSED = {
+    ".xls",
+    ".xlsb",
+    ".ods",
+    ".numbers",
+    ".zip",
+    ".bz2",
+    ".xz",
+    ".zst",
+    ".tar",
+    ".pkl",
+    ".npy",
+    ".npz",
+}
+_REFUSED |= {".pt", ".arrow", ".feather", ".pdf", ".docx"}
+
+
+def read_table(source: Source, name: str) -> Table:
+    """All the rows. `name` is the split's, for messages about data in memory."""
+    chunks = list(stream_table(source, name, _WHOLE))
+    origins = {chunk.origins[0].name: chunk.origins[0] for chunk in chunks}
+    parts = [np.full(len(chunk), list(origins).index(chunk.origins[0].name)) for chunk in chunks]
+    return Table(
+        str(source) if isinstance(source, str | os.PathLike) and len(origins) > 1 else " + ".join(origins),
+        pd.concat([chunk.frame for chunk in chunks], ignore_index=True),
+        tuple(origins.values()),
+        np.concatenate(parts),
+        np.concatenate([chunk.lines for chunk in chunks]),
+    )
+
+
+def stream_table(source: Source, name: str, chunk_rows: int = 4096) -> Iterator[Table]:
+    """The same rows in chunks, all with the same columns."""
+    first: Table | None = None
+    for part_name, chunks in _parts(source, name, chunk_rows):
+        empty = True
+        for chunk in chunks:
+            empty, first = False, first or chunk
+            yield _with_columns_of(first, chunk)
+        if empty:
+            raise InputError(f"{part_name} has no rows of data. Give the {name} split at least one row.")
+
+
+def _with_columns_of(first: Table, chunk: Table) -> Table:
+    if chunk.names == first.names:
+        return chunk
+    matched = [chunk.find(column) for column in first.names]
+    if set(matched) != set(chunk.names):
+        raise InputError(
+            f"{chunk.name} has the columns {listed(chunk.names)}, but {first.name} has {listed(first.names)}. "
+            "Files that are read together need the same columns."
+        )
+    return replace(chunk, frame=chunk.frame[matched].set_axis(first.names, axis=1))
+
+
+def _parts(source: Any, name: str, chunk_rows: int) -> list[tuple[str, Iterable[Table]]]:
+    patterns = [source] if isinstance(source, str | os.PathLike) else source
+    if patterns is not source or (
+        isinstance(source, list | tuple) and any(isinstance(item, os.PathLike) for item in source[:_WHOLE])
+    ):
+        paths = dict.fromkeys(path for pattern in patterns for path in _expand(pattern))
+        return [(str(path), _reader(path)(path, chunk_rows)) for path in paths]
+    label = f"The {name} data"
+    if isinstance(source, pd.DataFrame):
+        return [(label, _frame_tables(source, label, chunk_rows))]
+    if hasattr(source, "with_format"):
+        return [(label, _dataset_tables(source, label, chunk_rows))]
+    if isinstance(source, np.ndarray | pd.Series | pd.Index):
+        source = source.tolist()
+    elif isinstance(source, Iterable) and not isinstance(source, Mapping | bytes | set):
+        source = list(source)
+    return [(label, object_tables(source, label, "in memory", chunk_rows))]
+
+
+def _expand(pattern: str | os.PathLike[str]) -> list[Path]:
+    path = Path(os.path.expanduser(pattern))  # noqa: PTH111, as Path.expanduser raises on "~no one"
+    if os.path.isfile(path):  # noqa: PTH113, as Path.is_file raises on a very long name
+        return [path]
+    if os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"{path} is a folder. Name a file in it, or a pattern such as '{path / '*.csv'}'.")
+    if os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"{path} is not a regular file, and it must be read twice. Save it to a file first.")
+    matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
+    if files := [match for match in matches if match.is_file()]:
+        return files
+    if re.search(r"\s", str(pattern)) and not format_suffix(path)[1:].isalnum():
+        raise InputError(f"No such file: {str(pattern)[:80]!r}. If it is a text, put it in a list.")
+    what = "No file matches" if re.search(r"[*?]", str(path)) else "No such file:"
+    raise InputError(f"{what} {path}. Check the spelling and the working folder, {Path.cwd()}.")
+
+
+def _reader(path: Path) -> Callable[[Path, int], Iterator[Table]]:
+    suffix = format_suffix(path)
+    if suffix in _REFUSED:
+        raise InputError(
+            f"{path}: {suffix} files cannot be read. Save it as CSV, JSON Lines, Parquet or xlsx."
+        )
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return read_json
+    if suffix in (".xlsx", ".xlsm"):
+        return read_workbook
+    return _read_parquet if suffix in (".parquet", ".pq") else read_delimited
+
+
+def _read_parquet(path: Path, chunk_rows: int) -> Iterator[Table]:
+    origin, done = Origin(str(path), "Parquet"), 0
+    with open_bytes(path) as file:
+        try:
+            parquet = pq.ParquetFile(file)
+            distinct_names(parquet.schema_arrow.names, str(path))
+            for batch in parquet.iter_batches(chunk_rows):
+                frame = batch.to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+                yield Table.of(origin, frame, range(done + 1, done + len(frame) + 1))
+                done += len(frame)
+        except pa.ArrowException as error:
+            raise InputError(
+                f"{path} is damaged or not a Parquet file ({error}). Export it again."
+            ) from error
+
+
+def _frame_tables(frame: pd.DataFrame, name: str, chunk_rows: int) -> Iterator[Table]:
+    header = not isinstance(frame.columns, pd.RangeIndex)
+    origin = Origin(name, "DataFrame", header=header)
+    named = frame.set_axis(distinct_names(frame.columns, name), axis=1)
+    for start in range(0, len(frame) if len(frame.columns) else 0, chunk_rows):
+        chunk = named.iloc[start : start + chunk_rows].reset_index(drop=True)
+        yield Table.of(origin, chunk, range(start + 1, start + len(chunk) + 1))
+
+
+def _dataset_tables(dataset: Any, name: str, chunk_rows: int) -> Iterator[Table]:
+    if isinstance(dataset, Mapping):
+        raise InputError(f"{name} holds the splits {listed(list(dataset))}. Pass one of them.")
+    features = {key: getattr(kind, "feature", kind) for key, kind in (dataset.features or {}).items()}
+    classes = {key: kind.names for key, kind in features.items() if hasattr(kind, "names")}
+    origin, done = Origin(name, "Dataset", class_names=classes), 0
+    for batch in dataset.with_format(None).iter(chunk_rows):
+        rows = list(zip(*batch.values(), strict=True))
+        yield from chunk_records(origin, list(batch), enumerate(rows, done + 1), chunk_rows)
+        done += len(rows)

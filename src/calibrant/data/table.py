@@ -1,0 +1,107 @@
+"""Rows with their original values, and where each came from."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calibrant.core.errors import InputError
+from calibrant.data.cells import fold, listed
+
+SAMPLE_ROWS = 500
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One file or in-memory source, and how it was read."""
+
+    name: str
+    format: str
+    unit: str = "row"
+    header: bool = True
+    warnings: tuple[str, ...] = ()
+    class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """For a `datasets.Dataset`, the names behind each ClassLabel column."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """`frame` has str column names. Row i came from line `lines[i]` of `origins[parts[i]]`."""
+
+    name: str
+    frame: pd.DataFrame
+    origins: tuple[Origin, ...]
+    parts: np.ndarray
+    lines: np.ndarray
+
+    @staticmethod
+    def of(origin: Origin, frame: pd.DataFrame, lines: Iterable[int]) -> "Table":
+        return Table(
+            origin.name, frame, (origin,), np.zeros(len(frame), np.int64), np.fromiter(lines, np.int64)
+        )
+
+    def __len__(self) -> int:
+        return len(self.frame)
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.frame.columns)
+
+    @property
+    def header(self) -> bool:
+        """False if the columns are named by position."""
+        return self.origins[0].header
+
+    def where(self, row: int) -> str:
+        origin = self.origins[self.parts[row]]
+        return f"{origin.name}, {origin.unit} {self.lines[row]}"
+
+    def cells(self, column: str) -> list[Any]:
+        return self.frame[column].tolist()
+
+    def sample(self, column: str) -> list[Any]:
+        """Cells from evenly spaced rows, since files are often sorted by label."""
+        return self.frame[column].iloc[:: max(len(self) // SAMPLE_ROWS, 1)].tolist()
+
+    def find(self, name: str) -> str | None:
+        """The column with this name, in any case."""
+        if name in self.frame.columns:
+            return name
+        return next((column for column in self.names if fold(column) == fold(name)), None)
+
+    def require(self, name: str, flag: str) -> str:
+        column = self.find(name)
+        if column is None:
+            raise InputError(
+                f"{self.name} has no column {name!r}, which {flag} names. {self.describe_columns()}"
+            )
+        return column
+
+    def describe_columns(self) -> str:
+        opening = "Its columns are" if self.header else "No header was found, so its columns are"
+        return f"{opening} {listed(self.names)}."
+
+
+def chunk_records(
+    origin: Origin, names: Sequence[str], records: Iterable[tuple[int, Sequence[Any]]], chunk_rows: int
+) -> Iterator[Table]:
+    """Tables of (line, cells) records. The object dtype keeps each value as it is."""
+    remaining = iter(records)
+    while chunk := list(islice(remaining, chunk_rows)):
+        lines, rows = zip(*chunk, strict=True)
+        columns = zip(names, zip(*rows, strict=True), strict=True)
+        frame = pd.DataFrame({name: pd.Series(list(cells), dtype=object) for name, cells in columns})
+        yield Table.of(origin, frame, lines)
+
+
+def distinct_names(names: Iterable[object], source: str) -> list[str]:
+    texts = [str(name) for name in names]
+    seen: set[str] = set()
+    for text in texts:
+        if text in seen:
+            raise InputError(f"{source} has two columns named {text!r}. Rename or remove one.")
+        seen.add(text)
+    return texts
