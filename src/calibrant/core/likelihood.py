@@ -61,6 +61,14 @@ class Likelihood(Record, ABC):
         `noise` holds standard normal draws, (draws, width), for what has no closed form.
         """
 
+    @abstractmethod
+    def sharpness_slope(self, logits: Tensor, dense: Tensor, sharpness: float) -> float:
+        """The derivative in `sharpness` of the summed loss, which is convex in it."""
+
+    def smooth(self, prediction: Prediction, share: float) -> Prediction:
+        """Mix a point prediction with the uniform distribution, if there is one."""
+        return prediction
+
     def dense(self, targets: Tensor, like: Tensor) -> Tensor:
         """Targets as (rows, width), in the dtype of the logits `like`."""
         return targets.to(like.dtype)
@@ -91,6 +99,14 @@ class _Discrete(Likelihood):
         probs = self.link(logits)
         return probs * (1 - probs)
 
+    def sharpness_slope(self, logits: Tensor, dense: Tensor, sharpness: float) -> float:
+        return (self.gradient(logits * sharpness, dense) * logits).sum().item()
+
+    def smooth(self, prediction: Prediction, share: float) -> Prediction:
+        outcomes = prediction.mean.shape[-1] if self.coupled else 2
+        probs = prediction.mean * (1 - share) + share / outcomes
+        return Prediction(probs, self.entropy(probs))
+
     def point(self, logits: Tensor, sharpness: float = 1.0) -> Prediction:
         probs = self.link(logits.double() * sharpness)
         return Prediction(probs, self.entropy(probs))
@@ -100,7 +116,9 @@ class _Discrete(Likelihood):
         probs = self.link(draws.double() * sharpness)
         mean = probs.mean(0)
         total = self.entropy(mean)
-        return Prediction(mean, total, (total - self.entropy(probs).mean(0)).clamp_min(0) if decompose else None)
+        return Prediction(
+            mean, total, (total - self.entropy(probs).mean(0)).clamp_min(0) if decompose else None
+        )
 
     def gaussian(
         self, mean: Tensor, variance: Tensor, sharpness: float = 1.0, *, noise: Tensor | None = None
@@ -204,6 +222,9 @@ class Gaussian(Likelihood, tag="gaussian"):
 
     def hessian_diagonal(self, logits: Tensor) -> Tensor:
         return self.noise.reciprocal().to(logits.dtype).expand_as(logits)
+
+    def sharpness_slope(self, logits: Tensor, dense: Tensor, sharpness: float) -> float:
+        return ((logits - dense).square() / self.noise - 1 / sharpness).sum().item() / 2
 
     def fitted(self, logits: Tensor, targets: Tensor) -> "Gaussian":
         floor = 1e-12 * targets.double().square().mean(0).clamp_min(1e-12)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.likelihood import Likelihood
+from calibrant.core.optimise import Minimum
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 
@@ -22,6 +23,8 @@ class Predictor(Record, ABC):
 
     reruns_model: ClassVar[bool] = False
     """Whether `predict` needs the runner."""
+    reads_members: ClassVar[bool] = False
+    """Whether `predict` needs the logits of an ensemble's other models."""
 
     @property
     def passes(self) -> int:
@@ -131,3 +134,8 @@ class Method(ABC):
 
 def without(folds: tuple[int, ...], fold: int) -> tuple[int, ...]:
     return tuple(other for other in folds if other != fold)
+
+
+def unconverged(minimum: Minimum) -> tuple[str, ...]:
+    """The warning for a fit that stopped short, if it did."""
+    return () if minimum.converged else (f"The fit had not converged after {minimum.steps} steps.",)

@@ -1,0 +1,1 @@
+"""Methods that run a model more than once for each row."""

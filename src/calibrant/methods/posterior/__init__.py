@@ -1,0 +1,1 @@
+"""Posteriors over the final linear layer, fitted on cached features."""

@@ -1,0 +1,96 @@
+"""The engine of all samplers: parallel chains in whitened coordinates, run until they agree."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from calibrant.core.method import Fit
+from calibrant.core.settings import check_count
+from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
+from calibrant.methods.posterior.convergence import effective_sample_size, split_r_hat
+from calibrant.methods.posterior.landscape import Landscape
+
+R_HAT_TARGET = 1.05
+_WATCHED = 64
+_ROUND = 40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampler(HeadMethod):
+    """Runs `chains` chains from Laplace draws, and keeps `draws` heads spread evenly over them.
+
+    After `burn_in` steps it goes on until R-hat is at most 1.05 on every watched logit, or for `max_steps`.
+    Setting `min_steps` asks for a longer run than that needs.
+    """
+
+    chains: int = 4
+    draws: int = 64
+    burn_in: int = 20
+    min_steps: int = 80
+    max_steps: int = 400
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count("chains", self.chains)
+        check_count("draws", self.draws, least=2)
+        check_count("burn_in", self.burn_in, least=0)
+        check_count("min_steps", self.min_steps, least=4)
+        check_count("max_steps", self.max_steps, least=4)
+
+    @abstractmethod
+    def walk(
+        self, landscape: Landscape, start: Tensor, generator: torch.Generator, notes: dict[str, float]
+    ) -> Iterator[Tensor]:
+        """From whitened `start`, yield each step's (chains, k, d) weights. What it tuned goes in `notes`."""
+
+    def approximate(self, landscape: Landscape, generator: torch.Generator) -> Fit:
+        mode = landscape.point
+        start = torch.randn(self.chains, *mode.shape, generator=generator, dtype=mode.dtype)
+        watch, notes = _Watch(landscape, generator), dict[str, float]()
+        walk = self.walk(landscape, start, generator, notes)
+        for _ in range(self.burn_in):
+            next(walk)
+        trace: list[Tensor] = []
+        kept: list[Tensor] = []
+        each, stride = -(-self.draws // self.chains), 1
+        least = max(min(self.min_steps, self.max_steps), each)
+        for step, weights in enumerate(walk, 1):
+            trace.append(watch(weights))
+            if step % stride == 0:
+                kept.append(weights)
+            if len(kept) == 2 * each:  # thin as the run grows, so that memory does not
+                kept, stride = kept[1::2], 2 * stride
+            if step >= least and (
+                step >= self.max_steps or ((step - least) % _ROUND == 0 and _r_hat(trace) <= R_HAT_TARGET)
+            ):
+                break
+        chosen = torch.stack([kept[i * len(kept) // each] for i in range(each)]).flatten(0, 1)[: self.draws]
+        if not chosen.isfinite().all():
+            raise FloatingPointError("The chains diverged. Lower step_size or raise prior_precision.")
+        r_hat, ess = _r_hat(trace), effective_sample_size(torch.stack(trace)).min().item()
+        warning = f"The chains had not mixed after {len(trace)} steps (R-hat {r_hat:.2f}). Raise max_steps."
+        warnings = (warning,) if r_hat > R_HAT_TARGET else ()
+        return fit_of_draws(landscape, chosen, warnings, r_hat=r_hat, ess=ess, steps=len(trace), **notes)
+
+
+def _r_hat(trace: list[Tensor]) -> float:
+    return split_r_hat(torch.stack(trace)).max().item()
+
+
+class _Watch:
+    """Logits of random rows, spread over the outputs. Convergence is judged on these, not on weights."""
+
+    def __init__(self, landscape: Landscape, generator: torch.Generator) -> None:
+        design, k = landscape.energy.design, len(landscape.point)
+        self.rows = design[torch.randint(len(design), (_WATCHED,), generator=generator)]
+        self.outputs = torch.randperm(k, generator=generator)[torch.arange(_WATCHED) % k]
+        self.centred = landscape.energy.likelihood.coupled
+
+    def __call__(self, weights: Tensor) -> Tensor:
+        picked = weights[:, self.outputs]
+        if self.centred:
+            picked = picked - weights.mean(1, keepdim=True)
+        return (picked * self.rows).sum(-1).double()

@@ -1,0 +1,181 @@
+"""The Hessian of a linear head's summed loss, H = Σ Λ ⊗ φφᵀ, in four structures.
+
+Each is decomposed once, in float64. After that any prior precision τ and tempering λ only change the
+spectrum 1/(λe + τ) of the covariance. Weights, eigenvalues and spectra are all (..., k, d). There is no
+Cholesky factor to fail: eigenvalues that rounding made negative are set to 0.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from calibrant.core.errors import NotApplicable
+from calibrant.core.likelihood import Likelihood
+from calibrant.core.records import Record
+
+STRUCTURES = ("full", "blocks", "kronecker", "diagonal")
+MEMORY_GIB = 1.0
+_LARGEST_AUTOMATIC_FULL = 1600  # weights; the decomposition is cubic in them
+_ROWS_AT_ONCE = 2048
+
+
+@dataclass(frozen=True)
+class Curvature(Record, ABC):
+    eigenvalues: Tensor
+
+    @abstractmethod
+    def rotate(self, weights: Tensor) -> Tensor:
+        """Into the eigenbasis."""
+
+    @abstractmethod
+    def unrotate(self, coordinates: Tensor) -> Tensor:
+        """Out of the eigenbasis."""
+
+    @abstractmethod
+    def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
+        """(spectra, rows, k) variances of the logits, or of the logits less their mean if `centred`."""
+
+    def is_exact(self, likelihood: Likelihood) -> bool:
+        return False
+
+
+def _centre_independent(variance: Tensor, centred: bool) -> Tensor:
+    k = variance.shape[-1]
+    return variance * (1 - 2 / k) + variance.sum(-1, keepdim=True) / k**2 if centred else variance
+
+
+@dataclass(frozen=True)
+class Full(Curvature, tag="full-curvature"):
+    basis: Tensor  # (kd, kd), eigenvectors in columns
+
+    def rotate(self, weights: Tensor) -> Tensor:
+        return (weights.flatten(-2) @ self.basis).view_as(weights)
+
+    def unrotate(self, coordinates: Tensor) -> Tensor:
+        return (coordinates.flatten(-2) @ self.basis.T).view_as(coordinates)
+
+    def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
+        basis = self.basis.unflatten(0, self.eigenvalues.shape)
+        if centred:
+            basis = basis - basis.mean(0)
+        return torch.stack([spectra.flatten(1) @ (design @ part).square().T for part in basis], -1)
+
+    def is_exact(self, likelihood: Likelihood) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Blocks(Curvature, tag="block-curvature"):
+    """One d×d block for each output: the whole Hessian unless the likelihood couples the outputs."""
+
+    bases: Tensor  # (k, d, d)
+
+    def rotate(self, weights: Tensor) -> Tensor:
+        return self._each(weights, self.bases)
+
+    def unrotate(self, coordinates: Tensor) -> Tensor:
+        return self._each(coordinates, self.bases.mT)
+
+    def _each(self, values: Tensor, matrices: Tensor) -> Tensor:
+        by_output = values.reshape(-1, *self.eigenvalues.shape).transpose(0, 1).contiguous()
+        return torch.bmm(by_output, matrices).transpose(0, 1).reshape(values.shape)
+
+    def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
+        columns = [spectra[:, c] @ (design @ basis).square_().T for c, basis in enumerate(self.bases)]
+        return _centre_independent(torch.stack(columns, -1), centred)
+
+    def is_exact(self, likelihood: Likelihood) -> bool:
+        return not likelihood.coupled
+
+
+@dataclass(frozen=True)
+class Kronecker(Curvature, tag="kronecker-curvature"):
+    """H ≈ (ΣΛ/n) ⊗ Σφφᵀ."""
+
+    output_basis: Tensor  # (k, k)
+    input_basis: Tensor  # (d, d)
+
+    def rotate(self, weights: Tensor) -> Tensor:
+        return self.output_basis.T @ (weights @ self.input_basis)
+
+    def unrotate(self, coordinates: Tensor) -> Tensor:
+        return self.output_basis @ (coordinates @ self.input_basis.T)
+
+    def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
+        outputs = self.output_basis - self.output_basis.mean(0) if centred else self.output_basis
+        return (design @ self.input_basis).square_() @ spectra.mT @ outputs.square().T
+
+
+@dataclass(frozen=True)
+class Diagonal(Curvature, tag="diagonal-curvature"):
+    def rotate(self, weights: Tensor) -> Tensor:
+        return weights
+
+    def unrotate(self, coordinates: Tensor) -> Tensor:
+        return coordinates
+
+    def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
+        return _centre_independent(design.square() @ spectra.mT, centred)
+
+
+def needed_gib(structure: str, k: int, d: int) -> float:
+    """Three float64 copies: the matrix, its eigenvectors and the solver's workspace."""
+    entries = {"full": (k * d) ** 2, "blocks": k * d * d, "kronecker": k * k + d * d, "diagonal": k * d}
+    return 24 * entries[structure] / 2**30
+
+
+def choose_structure(
+    wanted: str, likelihood: Likelihood, k: int, d: int, memory_gib: float = MEMORY_GIB
+) -> str:
+    """The structure asked for, if it fits. For `auto`, the most exact one that does."""
+    if wanted == "auto":
+        exact = ["blocks"] if not likelihood.coupled else ["full"] if k * d <= _LARGEST_AUTOMATIC_FULL else []
+        return next((s for s in (*exact, "kronecker") if needed_gib(s, k, d) <= memory_gib), "diagonal")
+    if wanted == "full" and not likelihood.coupled:
+        wanted = "blocks"  # the same matrix, without its zeros
+    if (needed := needed_gib(wanted, k, d)) > memory_gib:
+        raise NotApplicable(
+            f"{wanted.capitalize()} curvature for {k * d:,} weights needs {needed:,.1f} GiB, but memory_gib is "
+            f"{memory_gib:g}. Use curvature='auto' or raise memory_gib."
+        )
+    return wanted
+
+
+def fit_curvature(structure: str, likelihood: Likelihood, design: Tensor, logits: Tensor) -> Curvature:
+    """The curvature at these logits, in the dtype of `design`."""
+    weights = likelihood.hessian_diagonal(logits)
+    if structure == "diagonal":
+        parts = zip(weights.split(_ROWS_AT_ONCE), design.split(_ROWS_AT_ONCE), strict=True)
+        return Diagonal(torch.stack([w.T @ x.square() for w, x in parts]).sum(0))
+    if structure == "kronecker":
+        g, outputs = _decompose(likelihood.hessian_sum(logits.double()) / len(design), design)
+        a, inputs = _decompose(gram(design), design)
+        return Kronecker(torch.outer(g, a), outputs, inputs)
+    if structure == "blocks":
+        values, bases = zip(*(_decompose(gram(design, w), design) for w in weights.T), strict=True)
+        return Blocks(torch.stack(values), torch.stack(bases))
+    hessian = torch.block_diag(
+        *(gram(design, w) for w in (likelihood.link(logits) if likelihood.coupled else weights).T)
+    )
+    if likelihood.coupled:
+        for p, x in zip(likelihood.link(logits).split(512), design.split(512), strict=True):
+            hessian -= gram((p[:, :, None] * x[:, None]).flatten(1))
+    spectrum, basis = _decompose(hessian, design)
+    return Full(spectrum.view(logits.shape[1], -1), basis)
+
+
+def gram(design: Tensor, weights: Tensor | None = None) -> Tensor:
+    """Σ w φφᵀ, accumulated in float64."""
+    total = design.new_zeros(design.shape[1], design.shape[1], dtype=torch.float64)
+    for start in range(0, len(design), _ROWS_AT_ONCE):
+        x = design[start : start + _ROWS_AT_ONCE]
+        # The floor keeps products clear of subnormal numbers, which are many times slower.
+        total += (x if weights is None else x * weights[start : start + len(x), None].clamp_min(1e-20)).T @ x
+    return total
+
+
+def _decompose(matrix: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh((matrix + matrix.T) / 2)
+    return values.clamp_min(0).to(like.dtype), vectors.to(like.dtype).contiguous()

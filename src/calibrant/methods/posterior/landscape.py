@@ -1,0 +1,133 @@
+"""The posterior that every head method approximates: its rows, prior, mode and curvature.
+
+With a train split the prior is centred on 0, since the trained head has already seen those rows. Without one
+it is centred on the temperature-scaled head, and the rows are folds of val. Either way the prior precision
+maximises the Laplace evidence unless it is given.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from calibrant.core.likelihood import Likelihood
+from calibrant.core.method import Problem, unconverged
+from calibrant.methods.posterior.curvature import (
+    MEMORY_GIB,
+    Curvature,
+    choose_structure,
+    fit_curvature,
+    needed_gib,
+)
+from calibrant.methods.posterior.energy import Energy, working_precision
+from calibrant.methods.scaling.temperature import temperature_on
+
+
+@dataclass(frozen=True)
+class Landscape:
+    """An energy, a (k, d) point in it, and the curvature there."""
+
+    energy: Energy
+    point: Tensor
+    curvature: Curvature
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def scale(self) -> Tensor:
+        """Standard deviations of the Laplace posterior in the eigenbasis."""
+        return self.energy.spectrum(self.curvature).sqrt()
+
+    def displace(self, whitened: Tensor) -> Tensor:
+        """The change of weights for whitened coordinates, in which the Laplace posterior is N(0, I)."""
+        return self.curvature.unrotate(whitened * self.scale)
+
+    def whiten(self, gradient: Tensor) -> Tensor:
+        """A gradient in the weights, as one in whitened coordinates."""
+        return self.curvature.rotate(gradient) * self.scale
+
+
+@dataclass(frozen=True)
+class Site:
+    """Names one posterior of a problem, so that methods share the work on it. `folds` is None for train."""
+
+    folds: tuple[int, ...] | None
+    precision: float | None
+    tempering: float
+
+    def at_head(self, problem: Problem, structure: str) -> Landscape:
+        """The landscape around the model's own head."""
+
+        def compute() -> Landscape:
+            energy, head = problem.shared.get(("rows", self.folds), lambda: self._rows(problem))
+            curvature = problem.shared.get(
+                ("curvature", self.folds, structure),
+                lambda: fit_curvature(structure, energy.likelihood, energy.design, energy.design @ head.T),
+            )
+            energy = replace(energy, tempering=self.tempering)
+            precision = self.precision or _evidence_precision(energy, head, curvature, self.folds is None)
+            return Landscape(replace(energy, precision=precision), head, curvature)
+
+        return problem.shared.get((self, "head", structure), compute)
+
+    def at_mode(self, problem: Problem, structure: str | None = None) -> Landscape:
+        """The landscape around the posterior's mode, by default in the structure that whitens it best."""
+        assert problem.head is not None
+        k, d = problem.head.shape
+        start = self.at_head(problem, choose_structure("auto", problem.likelihood, k, d))
+        structure = structure or self._whitening(problem.likelihood, k, d)
+
+        def compute() -> Landscape:
+            energy = start.energy
+            best = problem.shared.get(
+                (self, "mode"), lambda: energy.minimum(start.point[None], start.curvature)
+            )
+            mode = best.point[0]
+            curvature = fit_curvature(structure, energy.likelihood, energy.design, energy.design @ mode.T)
+            return Landscape(energy, mode, curvature, unconverged(best))
+
+        return problem.shared.get((self, "mode", structure), compute)
+
+    def _whitening(self, likelihood: Likelihood, k: int, d: int) -> str:
+        """Per-class blocks bound the whitened Hessian by 2, which Kronecker factors do not.
+
+        They cost k decompositions, which pays on train. On val the prior is strong, and each fold would pay.
+        """
+        structure = choose_structure("auto", likelihood, k, d)
+        worth_it = structure == "kronecker" and self.folds is None
+        return "blocks" if worth_it and needed_gib("blocks", k, d) <= MEMORY_GIB else structure
+
+    def _rows(self, problem: Problem) -> tuple[Energy, Tensor]:
+        assert problem.head is not None
+        if self.folds is None:
+            assert problem.train is not None
+            split, likelihood, head = problem.train, problem.likelihood, problem.head
+        else:
+            split, likelihood = (
+                problem.val.take(problem.rows_of(self.folds)),
+                problem.likelihood_on(self.folds),
+            )
+            head = problem.head * temperature_on(problem, self.folds)[0].sharpness
+        design = working_precision(split.design(), len(head))
+        head = head.to(design.dtype)
+        centre = torch.zeros_like(head) if self.folds is None else head
+        return Energy(likelihood, design, likelihood.dense(split.y, design @ head.T), centre, 1.0), head
+
+
+def _evidence_precision(energy: Energy, head: Tensor, curvature: Curvature, trained: bool) -> float:
+    """The τ that maximises the Laplace evidence, on a grid with 20 points a decade.
+
+    For a head `trained` on these rows, log evidence = −τ‖W‖²/2 − ½ Σ ln(1 + λe/τ) + const. For a head that is
+    the prior's centre, with gradient g in the eigenbasis, the first term becomes ½ Σ g²/(λe + τ). The grid
+    ends at the largest eigenvalue, so that rows always have a say and the epistemic part never vanishes.
+    """
+    eigenvalues = energy.tempering * curvature.eigenvalues.double()
+    largest = max(eigenvalues.max().item(), 1e-12)
+    pull = None if trained else curvature.rotate(energy(head[None])[1][0]).double().square()
+    norm = head.double().square().sum()
+
+    def evidence(precision: float) -> float:
+        fit = -precision * norm if pull is None else (pull / (eigenvalues + precision)).sum()
+        return (fit - (eigenvalues / precision).log1p().sum()).item()
+
+    decade = max((largest * 10.0**-power for power in range(13)), key=evidence)
+    return max((min(largest, decade * 10 ** (step / 20)) for step in range(-20, 21)), key=evidence)

@@ -1,0 +1,71 @@
+"""The last-layer Laplace approximation (MacKay 1992; Kristiadi, Hein and Hennig 2020)."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from calibrant.core.method import Fit, Problem
+from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
+from calibrant.methods.posterior.curvature import MEMORY_GIB, STRUCTURES, choose_structure
+from calibrant.methods.posterior.landscape import Landscape, Site
+from calibrant.methods.posterior.predictors import NOISE_DRAWS, GaussianHead
+from calibrant.methods.sharpness import Candidate, antithetic_normal
+
+# Multiples of the evidence's prior precision that val chooses from. On a calibrated model NLL alone would
+# drive it to infinity and erase the epistemic part, so the ladder is short and a logit scale does the rest.
+_LADDER = (1, 4, 16, 64)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Laplace(HeadMethod):
+    """A Gaussian around the trained head, with covariance (λH + τI)⁻¹.
+
+    `curvature` is `full`, `blocks`, `kronecker`, `diagonal`, or `auto` for the most exact that fits in
+    `memory_gib`. `predictive` is `probit`, or `sampled` to average over `draws` heads.
+    """
+
+    curvature: str = "auto"
+    predictive: str = "probit"
+    draws: int = 100
+    memory_gib: float = MEMORY_GIB
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("curvature", self.curvature, ("auto", *STRUCTURES))
+        check_choice("predictive", self.predictive, ("probit", "sampled"))
+        check_count("draws", self.draws, least=2)
+        check_number("memory_gib", self.memory_gib)
+
+    def locate(self, problem: Problem, site: Site) -> Landscape:
+        assert problem.head is not None
+        k, d = problem.head.shape
+        structure = choose_structure(self.curvature, problem.likelihood, k, d, self.memory_gib)
+        return (site.at_head if site.folds is None else site.at_mode)(problem, structure)
+
+    def approximate(self, landscape: Landscape, generator: torch.Generator) -> Fit:
+        mean, curvature, energy = landscape.point, landscape.curvature, landscape.energy
+        structure = type(curvature).__name__.lower()
+        if self.predictive == "sampled":
+            weights = mean + landscape.displace(antithetic_normal(self.draws, mean.shape, generator, mean))
+            return fit_of_draws(landscape, weights, curvature=structure)
+        noise = antithetic_normal(NOISE_DRAWS, mean.shape[:1], generator, mean)
+        head = GaussianHead(energy.likelihood, 1.0, mean, curvature, energy.spectrum(curvature), noise)
+        return Fit(head, {"curvature": structure})
+
+    def candidates(self, problem: Problem, landscape: Landscape) -> list[Candidate]:
+        energy, curvature = landscape.energy, landscape.curvature
+        ladder = _LADDER if self.prior_precision is None else (1,)
+        energies = [replace(energy, precision=energy.precision * step) for step in ladder]
+        fits = [self.described(replace(landscape, energy=rung), problem) for rung in energies]
+        if self.predictive == "sampled":
+            return [Candidate(problem, fit) for fit in fits]
+        design = problem.val.design().to(landscape.point.dtype)
+        spectra = torch.stack([rung.spectrum(curvature) for rung in energies])
+        mean, variances = (
+            design @ landscape.point.T,
+            curvature.variance(design, spectra, energy.likelihood.coupled),
+        )
+        return [
+            Candidate(problem, fit, torch.stack([mean, v])) for fit, v in zip(fits, variances, strict=True)
+        ]

@@ -1,0 +1,43 @@
+"""What a posterior over the head predicts with: a Gaussian, or a fixed set of draws."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from calibrant.core.encoded import Encoded, Runner
+from calibrant.core.prediction import Prediction
+from calibrant.methods.posterior.curvature import Curvature
+from calibrant.methods.posterior.energy import head_logits
+from calibrant.methods.sharpness import Sharpened
+
+NOISE_DRAWS = 32
+
+
+@dataclass(frozen=True)
+class HeadDraws(Sharpened, tag="head-draws"):
+    weights: Tensor  # (draws, k, d)
+
+    def outputs(self, rows: Encoded, runner: Runner | None) -> Tensor:
+        return head_logits(rows.design().to(self.weights.dtype), self.weights).transpose(0, 1)
+
+
+@dataclass(frozen=True)
+class GaussianHead(Sharpened, tag="gaussian-head"):
+    """Weights with this `mean`, and a covariance with eigenvalues `spectrum` in the curvature's basis."""
+
+    mean: Tensor
+    curvature: Curvature
+    spectrum: Tensor
+    noise: Tensor  # (NOISE_DRAWS, k), for the mutual information
+
+    def outputs(self, rows: Encoded, runner: Runner | None) -> Tensor:
+        design = rows.design().to(self.mean.dtype)
+        variance = self.curvature.variance(design, self.spectrum[None], self.likelihood.coupled)
+        return torch.cat([(design @ self.mean.T)[None], variance])
+
+    def link(self, outputs: Tensor, decompose: bool) -> Prediction:
+        mean, variance = outputs
+        return self.likelihood.gaussian(
+            mean, variance, self.sharpness, noise=self.noise if decompose else None
+        )

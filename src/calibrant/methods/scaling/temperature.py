@@ -1,0 +1,90 @@
+"""Temperature scaling (Guo et al. 2017), fitted as probmetrics does."""
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from calibrant.core.encoded import Encoded, Runner
+from calibrant.core.likelihood import Likelihood
+from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
+from calibrant.core.prediction import Prediction
+
+LOG_BOUND = 12.0
+_HALVINGS = 26
+
+
+@dataclass(frozen=True)
+class Tempered(Predictor, tag="tempered"):
+    """link(sharpness · z), mixed with a share `smoothing` of the uniform distribution."""
+
+    likelihood: Likelihood
+    sharpness: float
+    smoothing: float
+
+    def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
+        return self.likelihood.smooth(self.likelihood.point(rows.logits, self.sharpness), self.smoothing)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Temperature(Method):
+    """Divide the logits by the one number that minimises NLL on val. For regression, scale the variance."""
+
+    def prepare(self, problem: Problem) -> Tuner:
+        def tune(folds: tuple[int, ...]) -> Fit:
+            predictor, warnings = temperature_on(problem, folds)
+            return Fit(predictor, {"temperature": 1 / predictor.sharpness}, warnings)
+
+        return tune
+
+
+def temperature_on(problem: Problem, folds: tuple[int, ...]) -> tuple[Tempered, tuple[str, ...]]:
+    """The temperature of these val folds, which many methods start from."""
+
+    def compute() -> tuple[Tempered, tuple[str, ...]]:
+        rows = problem.rows_of(folds)
+        return fit_temperature(problem.likelihood_on(folds), problem.val.logits[rows], problem.val.y[rows])
+
+    return problem.shared.get(("temperature", folds), compute)
+
+
+def fit_temperature(
+    likelihood: Likelihood, logits: Tensor, targets: Tensor
+) -> tuple[Tempered, tuple[str, ...]]:
+    """The best temperature for n rows, with any warning about it.
+
+    The output is smoothed by 1/(n + 1), since n rows cannot vouch for rarer errors. If that leaves the fit
+    worse than the model as it is, the model stays as it is.
+    """
+    logits = logits.double()
+    dense = likelihood.dense(targets, logits)
+    smoothing = 1 / (len(logits) + 1)
+    log_sharpness = _bisect(likelihood, logits, dense)
+    warnings: tuple[str, ...] = ()
+    if log_sharpness > LOG_BOUND - 0.01:
+        warnings = (
+            "The temperature reached its lower bound, because the model makes no error on val. "
+            "It was fitted to smoothed labels instead; add harder or more rows.",
+        )
+        softened = likelihood.smooth(Prediction(dense, dense.sum(-1)), smoothing).mean
+        log_sharpness = _bisect(likelihood, logits, softened)
+    elif log_sharpness < 0.01 - LOG_BOUND:
+        warnings = (
+            "The temperature reached its upper bound, because the model does no better than chance on val. "
+            "Check that the labels mean what the model's outputs mean.",
+        )
+    candidates = Tempered(likelihood, math.exp(log_sharpness), smoothing), Tempered(likelihood, 1.0, 0.0)
+    rows = Encoded(logits)
+    return min(candidates, key=lambda c: likelihood.nll(c.predict(rows), targets).mean().item()), warnings
+
+
+def _bisect(likelihood: Likelihood, logits: Tensor, dense: Tensor) -> float:
+    """log β at the minimum. NLL is convex in β = 1/T, so the sign of its slope says which half holds it."""
+    low, high = -LOG_BOUND, LOG_BOUND
+    for _ in range(_HALVINGS):
+        middle = (low + high) / 2
+        if likelihood.sharpness_slope(logits, dense, math.exp(middle)) > 0:
+            high = middle
+        else:
+            low = middle
+    return (low + high) / 2

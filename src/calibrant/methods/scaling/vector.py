@@ -1,0 +1,43 @@
+"""Structured vector scaling, as in probmetrics."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from calibrant.core.method import Fit, Method, Problem, Tuner, unconverged
+from calibrant.core.settings import check_number
+from calibrant.methods.scaling.affine import Affine, AffineFit, log_scores
+from calibrant.methods.scaling.temperature import temperature_on
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vector(Method):
+    """After temperature scaling, link((1 + v) ⊙ x + b), at a cost `penalty` · (k/n)(‖v‖² + ‖b‖²).
+
+    A multi-label row brings k labels, so there the cost is weighed against the mean over all n·k of them.
+    """
+
+    penalty: float = 1.0
+    diagonal: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        check_number("penalty", self.penalty)
+
+    def group_sizes(self, classes: int) -> Tensor:
+        """For each weight, how many weights its group has."""
+        return torch.full((classes, 2), classes, dtype=torch.float64)
+
+    def prepare(self, problem: Problem) -> Tuner:
+        classes = problem.val.logits.shape[1]
+        sizes = self.group_sizes(classes) / (1 if problem.likelihood.coupled else classes)
+
+        def tune(folds: tuple[int, ...]) -> Fit:
+            rows, (base, _) = problem.rows_of(folds), temperature_on(problem, folds)
+            x = log_scores(base, problem.val.logits[rows])
+            fit = AffineFit(base.likelihood, x, problem.val.y[rows], diagonal=self.diagonal)
+            best = fit.solve(self.penalty * sizes / len(rows))
+            return Fit(Affine(base, best.point, self.diagonal), warnings=unconverged(best))
+
+        return tune

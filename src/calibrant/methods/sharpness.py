@@ -1,0 +1,99 @@
+"""Predictors that end in a tuned scale, and the search that tunes it on val with the predictive that ships."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from calibrant.core.encoded import Encoded, Runner
+from calibrant.core.likelihood import Likelihood
+from calibrant.core.method import Fit, Predictor, Problem, Tuner
+from calibrant.core.prediction import Prediction
+from calibrant.methods.scaling.temperature import LOG_BOUND, temperature_on
+
+_SPACING = 0.125  # of the lattice of log sharpness
+_ROWS_AT_ONCE = 2048
+_VALUES_AT_ONCE = 2**18
+
+
+@dataclass(frozen=True)
+class Sharpened(Predictor):
+    """Costly `outputs`, then a cheap link. Unless overridden, the outputs are draws of the logits."""
+
+    likelihood: Likelihood
+    sharpness: float
+
+    @abstractmethod
+    def outputs(self, rows: Encoded, runner: Runner | None) -> Tensor:
+        """(any, rows, width)."""
+
+    def link(self, outputs: Tensor, decompose: bool) -> Prediction:
+        return self.likelihood.mixture(outputs, self.sharpness, decompose=decompose)
+
+    def finish(self, outputs: Tensor, *, decompose: bool = True) -> Prediction:
+        rows = max(1, _VALUES_AT_ONCE // (max(len(outputs), 16) * outputs.shape[2]))
+        return Prediction.concat([self.link(part, decompose) for part in outputs.split(rows, 1)])
+
+    def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
+        size = max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // rows.logits.shape[1]))
+        parts = (rows.take(slice(start, start + size)) for start in range(0, len(rows), size))
+        return Prediction.concat([self.finish(self.outputs(part, runner)) for part in parts])
+
+
+class Candidate:
+    """A predictor and its outputs on val. Row losses are kept on a lattice of scales, which all folds share."""
+
+    def __init__(self, problem: Problem, fit: Fit, outputs: Tensor | None = None) -> None:
+        assert isinstance(fit.predictor, Sharpened)
+        self.fit, self.predictor, self.targets = fit, fit.predictor, problem.val.y
+        self.outputs = fit.predictor.outputs(problem.val, problem.runner) if outputs is None else outputs
+        self._losses: dict[int, Tensor] = {}
+
+    def _loss(self, point: int, rows: Tensor) -> float:
+        if point not in self._losses:
+            scaled = replace(self.predictor, sharpness=math.exp(point * _SPACING))
+            self._losses[point] = scaled.likelihood.nll(
+                scaled.finish(self.outputs, decompose=False), self.targets
+            )
+        return self._losses[point][rows].mean().item()
+
+    def search(self, rows: Tensor, start: float) -> tuple[float, float]:
+        """The lowest mean NLL on these rows and its sharpness: walk downhill, then fit a parabola."""
+        point = round(math.log(start) / _SPACING)
+        while True:
+            left, middle, right = (self._loss(point + step, rows) for step in (-1, 0, 1))
+            if min(left, right) > middle - 1e-7 or abs(point) * _SPACING >= LOG_BOUND:
+                break
+            point += 1 if right < left else -1
+        bend = left + right - 2 * middle
+        offset = max(-0.5, min(0.5, (left - right) / (2 * bend))) if bend > 0 else 0.0
+        return middle + offset * (right - left) / 2 + bend * offset**2 / 2, math.exp(
+            (point + offset) * _SPACING
+        )
+
+
+def tune_sharpness(problem: Problem, candidates: Sequence[Candidate]) -> Tuner:
+    """For each set of folds, the candidate and scale with the lowest NLL there."""
+
+    def tune(folds: tuple[int, ...]) -> Fit:
+        rows, start = problem.rows_of(folds), temperature_on(problem, folds)[0].sharpness
+        found = [candidate.search(rows, start) for candidate in candidates]
+        (_, sharpness), best = min(zip(found, candidates, strict=True), key=lambda pair: pair[0][0])
+        predictor = replace(best.predictor, sharpness=sharpness, likelihood=problem.likelihood_on(folds))
+        return Fit(
+            predictor,
+            best.fit.diagnostics | {"temperature": 1 / sharpness},
+            best.fit.warnings,
+            lambda held: predictor.finish(best.outputs.index_select(1, held)),
+        )
+
+    return tune
+
+
+def antithetic_normal(draws: int, shape: Sequence[int], generator: torch.Generator, like: Tensor) -> Tensor:
+    """Standard normal draws in opposite pairs, so that an even number of them has a mean of exactly 0."""
+    half = torch.randn((draws + 1) // 2, *shape, generator=generator, dtype=like.dtype)
+    return torch.cat([half, -half])[:draws]

@@ -1,0 +1,1 @@
+"""A weighted vote of cheap heads at several depths of one forward pass."""
