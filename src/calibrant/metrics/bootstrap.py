@@ -63,7 +63,7 @@ class Bootstrap:
         self.rows = self.totals(np.ones(len(groups)))[:, 0]
 
     def totals(self, values: Array, cells: Array | None = None, size: int = 1) -> Array:
-        """Sum `values`, (rows, ...), into the `size` cells that `cells` assigns them to: (1 + resamples, size)."""
+        """Sum `values`, (rows, ...), into their `cells`, numbered below `size`: (1 + resamples, size)."""
         values = values.reshape(len(values), -1)
         cells = np.broadcast_to(0, values.shape) if cells is None else cells.reshape(values.shape)
         sums = np.zeros(len(self._weights) * size)

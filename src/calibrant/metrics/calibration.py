@@ -88,7 +88,7 @@ def covered(prediction: Prediction, targets: Tensor, level: float) -> Array:
 
 
 def reliability(task: Task, prediction: Prediction, targets: Tensor) -> dict[str, list[float]]:
-    """The points of a reliability diagram: the non-empty bins of `ece`, or intervals' nominal and actual coverage."""
+    """A reliability diagram: the non-empty bins of `ece`, or intervals' nominal and actual coverage."""
     if task.kind == "regression":
         observed = [float(covered(prediction, targets, level).mean()) for level in _NOMINAL]
         return {"predicted": list(_NOMINAL), "observed": observed, "count": [targets.numel()] * len(_NOMINAL)}

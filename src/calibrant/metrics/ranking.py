@@ -40,7 +40,7 @@ def resampled(bootstrap: Bootstrap, confidence: Array, errors: Array, curve: Cur
 
 
 def aurc(confidence: Tensor | Array, errors: Tensor | Array, weights: Tensor | Array | None = None) -> float:
-    """The area under the risk-coverage curve. `errors` is each row's loss; `weights` says how often it counts."""
+    """The area under the risk-coverage curve. Each row has a loss in `errors`, and counts `weights` times."""
     level = _levels(as_array(confidence))
     counts = np.ones(len(level)) if weights is None else as_array(weights)
     return float(risk_area(np.bincount(level, counts), np.bincount(level, counts * as_array(errors))))

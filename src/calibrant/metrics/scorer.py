@@ -34,7 +34,7 @@ class Scores:
 
 
 class Scorer:
-    """Scores predictions of `targets`, all on the same resamples. Rows that share a group are drawn together."""
+    """Scores predictions of `targets`, all on the same resamples. A group's rows are drawn together."""
 
     def __init__(
         self,
@@ -93,7 +93,7 @@ class Scorer:
         return Statistic(self._bootstrap.mean(as_array(values)))
 
     def _decisions(self, prediction: Prediction, thresholds: Tensor | None) -> dict[str, Statistic]:
-        """F1 = 2·hits / (predicted + true). The macro mean is over labels that are predicted or true somewhere."""
+        """F1 = 2·hits / (predicted + true). The macro mean skips labels that are neither in any row."""
         task, totals = self._task, self._bootstrap.totals
         right = correct(task, prediction, self._targets, thresholds)
         answers, size = predicted(task, prediction, thresholds).numpy(), len(task.labels)
