@@ -1,0 +1,52 @@
+"""What a command's page builder returns, and how it becomes files."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import jinja2
+from markupsafe import Markup
+from matplotlib.axes import Axes
+
+from calibrant.report.figures import figure_name, svg
+from calibrant.report.formats import FILTERS, Results, printable
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("calibrant.report"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    finalize=lambda value: value if isinstance(value, Markup) else printable(value),
+)
+TEMPLATES.filters.update(FILTERS)
+TEMPLATES.globals.update(FILTERS, figure_name=figure_name)
+
+
+@dataclass(frozen=True)
+class Headline:
+    """One of the few large figures under the verdict."""
+
+    value: str
+    meaning: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Page:
+    """A template that extends base.html. It sees `results`, `figures` by name, and all of `context`."""
+
+    template: str
+    title: str
+    headlines: list[Headline] = field(default_factory=list)
+    figures: Mapping[str, Axes] = field(default_factory=dict)
+    context: Mapping[str, Any] = field(default_factory=dict)
+
+    def files(self, results: Results) -> dict[str, bytes]:
+        drawn = {name: Markup(svg(axes, name)) for name, axes in self.figures.items()}
+        html = TEMPLATES.get_template(self.template).render(
+            results=results, title=self.title, headlines=self.headlines, figures=drawn, **self.context
+        )
+        return {"report.html": html.encode()} | {
+            f"figures/{name}.svg": s.encode() for name, s in drawn.items()
+        }
