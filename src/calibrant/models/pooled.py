@@ -1,0 +1,61 @@
+"""Any text backbone under the emotion study's head: mean pooling, linear, LeakyReLU, dropout, linear.
+
+Its folder is the backbone's own, which loads anywhere, with the head's weights in a file beside it.
+"""
+
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+from calibrant.core.errors import InputError
+
+HEAD_FILE = "pooled_head.safetensors"
+_WIDTH, _DROPOUT = 256, 0.2
+
+
+class PooledClassifier(PreTrainedModel):
+    base_model_prefix = "backbone"
+    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # The backbone has made its choice.
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__(backbone.config)
+        self.backbone = backbone
+        config = backbone.config
+        size = getattr(config, "word_embed_proj_dim", None) or config.get_text_config().hidden_size
+        layers = OrderedDict(
+            hidden=nn.Linear(size, _WIDTH),
+            activation=nn.LeakyReLU(),
+            dropout=nn.Dropout(_DROPOUT),
+            output=nn.Linear(_WIDTH, config.num_labels),
+        )
+        self.head = nn.Sequential(layers).to(backbone.dtype)
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> SequenceClassifierOutput:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        states = self.backbone(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
+        if attention_mask is None:
+            return SequenceClassifierOutput(logits=self.head(states.mean(1)))
+        real = (attention_mask != 0).to(states.dtype)[..., None]
+        return SequenceClassifierOutput(logits=self.head((states * real).sum(1) / real.sum(1).clamp_min(1)))
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.backbone.save_pretrained(folder)
+        weights = {name: value.contiguous() for name, value in self.head.state_dict().items()}
+        save_file(weights, Path(folder) / HEAD_FILE)
+
+    def load_head(self, folder: Path) -> None:
+        weights = load_file(folder / HEAD_FILE)
+        shapes = {name: value.shape for name, value in self.head.state_dict().items()}
+        if {name: value.shape for name, value in weights.items()} != shapes:
+            raise InputError(f"{folder / HEAD_FILE} does not match config.json. Check its labels and sizes.")
+        self.head.load_state_dict(weights)

@@ -1,0 +1,61 @@
+"""Load any Hugging Face text model under a new head."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from calibrant.core.errors import InputError
+from calibrant.core.task import Task
+from calibrant.models import huggingface
+from calibrant.models.pooled import PooledClassifier
+
+HEADS = ("standard", "pooled")
+_PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classification"}
+
+
+def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: bool) -> tuple[Any, list[str]]:
+    """The model in float32, and the names of its new modules. A head that `source` has is replaced."""
+    options = {"trust_remote_code": trust_remote_code}
+    with huggingface.quiet(), huggingface._as_input_error(f"the model {source}"):
+        config = transformers.AutoConfig.from_pretrained(source, **options)
+        _describe(config, task)
+        loader = transformers.AutoModelForSequenceClassification
+        if head == "pooled":
+            encoder_only = config.is_encoder_decoder
+            loader = transformers.AutoModelForTextEncoding if encoder_only else transformers.AutoModel
+        module, report = loader.from_pretrained(
+            source,
+            config=config,
+            dtype=torch.float32,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    if not huggingface.reads_tokens(module):
+        raise InputError(f"{source} does not read text. Give a text model.")
+    if head == "pooled":
+        module = PooledClassifier(module)
+        new = ["head"]
+    else:
+        new = [name for name, part in module.named_children() if part is not module.base_model]
+        new = [name for name in new if any(True for _ in getattr(module, name).parameters())]
+        for part in (part for name in new for part in getattr(module, name).modules()):
+            if isinstance(part, torch.nn.Linear):
+                torch.nn.init.normal_(part.weight, std=0.02)
+                if part.bias is not None:
+                    torch.nn.init.zeros_(part.bias)
+    absent = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    if absent := [key for key in absent if key.split(".")[0] not in new and "pooler" not in key]:
+        raise InputError(f"{source} holds no weights that fit {absent[0]}. Check it against its config.json.")
+    return module, new
+
+
+def _describe(config: Any, task: Task) -> None:
+    config.id2label = dict(enumerate(task.labels))
+    config.label2id = {label: index for index, label in enumerate(task.labels)}
+    config.problem_type = _PROBLEMS.get(task.kind, "single_label_classification")
+    for name in ("activation_function", "hidden_act"):
+        if getattr(config, name, None) == "gelu_new":
+            setattr(config, name, "gelu_pytorch_tanh")  # the same function, in one kernel instead of eight

@@ -1,0 +1,179 @@
+"""Fine-tune one model, from texts and targets to a folder that `compare` opens."""
+
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.errors import InputError
+from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.core.task import Task
+from calibrant.models import huggingface, weights
+from calibrant.models.batching import TokenRows
+from calibrant.models.inputs import TextInputs, hash_tensors
+from calibrant.models.opening import _max_length
+from calibrant.models.tokenizer import Tokenizer
+from calibrant.training.backbones import HEADS, load_with_head
+from calibrant.training.learner import Learner
+from calibrant.training.loop import Schedule, train
+from calibrant.training.machine import Machine
+from calibrant.training.record import Run, finish_run, finished_run
+from calibrant.training.seeds import derive, generator, seeded
+from calibrant.training.supervised import Labelled, Order, Supervised
+
+_WARMUP_SHARE = 0.06
+_CPU_MICRO_BATCH = 16
+_STANDARDISING_ROWS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    epochs: int = 3
+    head: str = "standard"
+    lora: bool = False
+    freeze_embeddings: bool = False
+    learning_rate: float | None = None
+    batch_size: int = 32
+    micro_batch: int | None = None
+    eval_every: int | None = None
+    patience: int | None = None
+    max_length: int | None = None
+    bootstrap: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_choice("head", self.head, HEADS)
+        check_number("learning_rate", self.learning_rate, below=1, optional=True)
+        check_count("seed", self.seed, least=0)
+        for name in ("epochs", "batch_size"):
+            check_count(name, getattr(self, name))
+        for name in ("micro_batch", "eval_every", "patience", "max_length"):
+            check_count(name, getattr(self, name), optional=True)
+
+
+@dataclass(frozen=True)
+class Split:
+    inputs: TextInputs
+    targets: Tensor
+
+    def digest(self) -> str:
+        return self.inputs.digest()[:32] + hash_tensors([self.targets])[:32]
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What every member of an ensemble learns from."""
+
+    source: str
+    task: Task
+    train: Split
+    val: Split
+    trust_remote_code: bool = False
+
+
+def finetune_member(
+    lesson: Lesson,
+    recipe: Recipe,
+    member: int,
+    machine: Machine,
+    folder: Path,
+    progress: Progress = no_progress,
+    what: str = "Fine-tuning",
+) -> Run:
+    """Train member number `member`, from 0, into `folder`, or go on from what the folder holds."""
+    seed, task = derive(recipe.seed, "member", member), lesson.task
+    options = {"trust_remote_code": lesson.trust_remote_code}
+    with seeded(torch.device("cpu"), seed, "head"):
+        classifier, head = load_with_head(lesson.source, task, recipe.head, **options)
+    tokenizer = _tokenizer(lesson)
+    length = _max_length(classifier, lesson.source, tokenizer, recipe.max_length)
+    settings = asdict(recipe) | {
+        "task": task.kind,
+        "labels_hash": derive(*task.labels),
+        "training_rows_hash": lesson.train.digest(),
+        "validation_rows_hash": lesson.val.digest(),
+        "starting_weights_hash": weights.fingerprint(classifier.base_model),
+    }
+    if run := machine.processes.on_main(lambda: finished_run(folder, settings)):
+        return run
+
+    rows = np.arange(len(lesson.train.inputs))
+    if recipe.bootstrap:
+        rows = generator(seed, "bootstrap").choice(rows, len(rows))
+    learner = Learner(classifier, head, task, lesson.train.targets[rows])
+    train_rows, val_rows = (_encode(s, tokenizer, length, learner) for s in (lesson.train, lesson.val))
+    if recipe.freeze_embeddings:
+        learner.freeze_embeddings()
+    if recipe.lora:
+        with seeded(torch.device("cpu"), seed, "adapters"):
+            learner.add_lora()
+    if recipe.head == "pooled":
+        sample = generator(seed, "sample").permutation(rows)[:_STANDARDISING_ROWS]
+        columns = {name: [column[row] for row in sample] for name, column in train_rows.rows.columns.items()}
+        learner.standardise_states(replace(train_rows.rows, columns=columns), machine.device)
+
+    lengths = np.array([len(ids) for ids in train_rows.rows.columns["input_ids"]])
+    order = Order(rows, lengths, recipe.batch_size, _micro_batch(recipe, machine), seed)
+    schedule = _schedule(recipe, order.steps_per_epoch, seed)
+    job = Supervised(learner, task, train_rows, val_rows, order, machine)
+    history = train(job, schedule, machine, folder, settings, progress, what)
+    facts = machine.describe() | {
+        "model": lesson.source,
+        "learning_rate": schedule.learning_rate,
+        "planned_steps": schedule.steps,
+        "steps_per_epoch": order.steps_per_epoch,
+        "parameters": sum(p.numel() for p in learner.module.parameters()),
+        "trained_parameters": sum(p.numel() for p in learner.module.parameters() if p.requires_grad),
+        "max_length": length,
+        "truncated": train_rows.rows.truncated + val_rows.rows.truncated,
+    }
+    run = Run(settings, history, facts)
+
+    def save(staging: Path) -> None:
+        learner.save(staging)
+        if length is not None:
+            tokenizer.inner.model_max_length = length  # so that the model is used as it was trained
+        tokenizer.save(staging)
+
+    machine.processes.on_main(lambda: finish_run(folder, run, save))
+    return run
+
+
+def _tokenizer(lesson: Lesson) -> Tokenizer:
+    found = huggingface.load_tokenizer(lesson.source, trust_remote_code=lesson.trust_remote_code)
+    if found is None:
+        raise InputError(f"{lesson.source} holds no tokenizer. Save one beside it with save_pretrained.")
+    return Tokenizer(found)
+
+
+def _encode(split: Split, tokenizer: Tokenizer, length: int | None, learner: Learner) -> Labelled:
+    columns, truncated = tokenizer.encode(split.inputs, length)
+    return Labelled(TokenRows(columns, learner.pad_id, truncated=truncated), split.targets)
+
+
+def _micro_batch(recipe: Recipe, machine: Machine) -> int:
+    """On a CPU the default ignores the number of processes, so that the result does too."""
+    if recipe.micro_batch is not None:
+        return recipe.micro_batch
+    on_cpu = machine.device.type == "cpu"
+    return _CPU_MICRO_BATCH if on_cpu else math.ceil(recipe.batch_size / machine.processes.count)
+
+
+def _schedule(recipe: Recipe, steps_per_epoch: int, seed: int) -> Schedule:
+    steps = recipe.epochs * steps_per_epoch
+    return Schedule(
+        steps=steps,
+        learning_rate=recipe.learning_rate or (5e-4 if recipe.lora else 5e-5),
+        warmup=round(_WARMUP_SHARE * steps),
+        floor=0.0,
+        weight_decay=0.01,
+        betas=(0.9, 0.99),
+        eval_every=recipe.eval_every or steps_per_epoch,
+        seed=seed,
+        select=True,
+        patience=recipe.patience,
+    )

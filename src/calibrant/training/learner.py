@@ -1,0 +1,135 @@
+"""A backbone with a new head, set up to learn quickly, and put back in plain form to be saved."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from calibrant.core.likelihood import likelihood_of
+from calibrant.core.task import Task
+from calibrant.models import huggingface
+from calibrant.models.batching import CPU_TOKENS, TokenRows
+from calibrant.models.head import watching
+
+ADAPTER = "adapter"
+_HEAD_RATE = 5.0
+_LORA_RANK, _LORA_ALPHA = 8, 16
+
+
+class Learner:
+    """`head` names the modules that start from random weights, in the order in which they run.
+
+    While it trains, a regression predicts standardised targets and a pooled head reads standardised states.
+    Both are affine maps, which `save` folds into the head's weights.
+    """
+
+    def __init__(self, classifier: Any, head: Sequence[str], task: Task, targets: Tensor) -> None:
+        self.module: Any = classifier
+        self._classifier, self._head, self._lora = classifier, tuple(head), False
+        self._config = classifier.config.get_text_config()
+        self._own = {name: getattr(self._config, name, None) for name in ("pad_token_id", "use_cache")}
+        self.pad_id = huggingface.prepare(classifier)
+        self._target_scale: tuple[Tensor, Tensor] | None = None
+        self._state_scale: tuple[Tensor, Tensor] | None = None
+        self._start_at_base_rates(task, targets)
+
+    def _linears(self) -> list[nn.Linear]:
+        """The head's linear layers. With LoRA, the copies that are trained."""
+        modules = (part for name in self._head for part in self._classifier.get_submodule(name).modules())
+        return [part for part in modules if isinstance(part, nn.Linear) and part.weight.requires_grad]
+
+    @torch.no_grad()
+    def _start_at_base_rates(self, task: Task, targets: Tensor) -> None:
+        """Otherwise the first steps bend the whole backbone only to learn how rare each label is."""
+        output = self._linears()[-1]
+        if output.bias is None:  # GPT-2's states are so large that random weights would saturate the link.
+            output.weight.mul_(0.01)
+        else:
+            output.weight.mul_(0.5)
+        if task.kind == "regression":
+            centre = targets.double().mean(0) * (output.bias is not None)
+            spread = (targets - centre).square().mean(0).sqrt()
+            self._target_scale = centre, torch.where(spread > 0, spread, 1)
+        elif output.bias is not None:
+            likelihood = likelihood_of(task)
+            if task.kind == "multiclass":
+                rates = (targets.bincount(minlength=task.width) + 1) / (len(targets) + task.width)
+            else:
+                rates = (targets.sum(0) + 1) / (len(targets) + 2)
+            output.bias.zero_()[-task.width :] = likelihood.unlink(rates)
+
+    def standardise(self, targets: Tensor) -> Tensor:
+        if self._target_scale is None:
+            return targets
+        centre, spread = self._target_scale
+        return (targets - centre) / spread
+
+    def freeze_embeddings(self) -> None:
+        for part in self._classifier.modules():
+            if isinstance(part, nn.Embedding):
+                part.requires_grad_(False)
+
+    def add_lora(self) -> None:
+        """Adapters on every linear layer of the backbone. The head is trained in full."""
+        from peft import LoraConfig, get_peft_model
+        from transformers.pytorch_utils import Conv1D
+
+        layers = {
+            name: part
+            for name, part in self._classifier.named_modules()
+            if isinstance(part, nn.Linear | Conv1D) and not self._in_head(name)
+        }
+        config = LoraConfig(
+            r=_LORA_RANK,
+            lora_alpha=_LORA_ALPHA,
+            target_modules=list(layers),
+            modules_to_save=list(self._head),
+            fan_in_fan_out=any(isinstance(part, Conv1D) for part in layers.values()),
+        )
+        self.module, self._lora = get_peft_model(self._classifier, config), True
+
+    @torch.no_grad()
+    def standardise_states(self, rows: TokenRows, device: torch.device) -> None:
+        """A few of GPT-2's dimensions are hundreds of times larger than the rest, which stalls a new head."""
+        first, states = self._linears()[0], []
+        self.module.to(device).eval()
+        with watching(first) as seen:
+            for chosen in rows.plan(CPU_TOKENS):
+                self.module(**rows.batch(chosen).to(device, torch.float32).tensors)
+                states.append(seen[0])
+        spread, centre = torch.std_mean(torch.cat(states), 0, correction=0)
+        spread = spread.clamp_min(spread.median() / 4) if spread.median() > 1e-4 else torch.ones_like(spread)
+        self._state_scale = centre, spread
+        self._hook = first.register_forward_pre_hook(lambda _, args: (args[0] - centre) / spread)
+
+    def _in_head(self, name: str) -> bool:
+        name = name.removeprefix("base_model.model.") + "."
+        return name.startswith(tuple(f"{module}." for module in self._head))
+
+    def rate_factor(self, parameter: str) -> float:
+        """Random weights have further to go than trained ones. LoRA's rate is high already."""
+        return _HEAD_RATE if self._in_head(parameter) and not self._lora else 1.0
+
+    @torch.no_grad()
+    def save(self, folder: Path) -> None:
+        """Write an ordinary model, with any adapters merged into it and also kept apart. Ends the training."""
+        first, output = self._linears()[0], self._linears()[-1]
+        if self._state_scale is not None:
+            centre, spread = self._state_scale
+            self._hook.remove()
+            first.weight /= spread
+            first.bias -= first.weight @ centre
+        if self._target_scale is not None:
+            centre, spread = (part.to(output.weight) for part in self._target_scale)
+            output.weight *= spread[:, None]
+            if output.bias is not None:
+                output.bias.mul_(spread).add_(centre)
+        for name, value in self._own.items():
+            setattr(self._config, name, value)
+        with huggingface.quiet():
+            if self._lora:
+                self.module.save_pretrained(folder / ADAPTER, save_embedding_layers=False)
+                self.module = self.module.merge_and_unload()
+            self.module.save_pretrained(folder)

@@ -1,0 +1,59 @@
+"""The record of a finished run. It is written last, so a folder that has one holds a whole model."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from calibrant.core.errors import InputError
+from calibrant.core.files import atomic
+from calibrant.training.checkpoint import CHECKPOINT, History, check_format, check_same_run
+
+FORMAT = 1
+RECORD = "training.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    """`facts` are what the command adds, such as the number of parameters and the device."""
+
+    settings: Mapping[str, Any]
+    history: History
+    facts: Mapping[str, Any]
+
+
+def read_run(folder: Path) -> Run | None:
+    path = folder / RECORD
+    if not path.is_file():
+        return None
+    try:
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        check_format(path, stored["format"], FORMAT)
+        return Run(stored["settings"], History(**stored["history"]), stored["facts"])
+    except (OSError, KeyError, TypeError, json.JSONDecodeError, UnicodeError) as error:
+        raise InputError(f"{path} is damaged. Train again in another --out.") from error
+
+
+def finished_run(folder: Path, settings: Mapping[str, Any]) -> Run | None:
+    """The run in `folder`, if it is over. One with other settings is refused, never overwritten."""
+    run = read_run(folder)
+    if run is not None:
+        check_same_run(folder, run.settings, settings)
+    return run
+
+
+def finish_run(folder: Path, run: Run, save: Callable[[Path], None]) -> None:
+    """Move in what `save` writes, then write the record, and only then drop the checkpoint."""
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as staging:
+        save(Path(staging))
+        # Without config.json nothing loads the folder, so it goes in after the weights.
+        for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == "config.json"):
+            if (folder / path.name).is_dir():
+                shutil.rmtree(folder / path.name)
+            path.replace(folder / path.name)
+    with atomic(folder / RECORD) as temporary:
+        temporary.write_text(json.dumps({"format": FORMAT} | asdict(run), allow_nan=False), encoding="utf-8")
+    (folder / CHECKPOINT).unlink(missing_ok=True)

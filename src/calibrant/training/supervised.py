@@ -1,0 +1,118 @@
+"""Fine-tuning as a job for the loop: labelled rows, batched by length."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from calibrant.core.likelihood import likelihood_of
+from calibrant.core.task import Task
+from calibrant.models import batching
+from calibrant.models.batching import TokenRows
+from calibrant.training.learner import Learner
+from calibrant.training.machine import Machine
+from calibrant.training.seeds import generator
+
+_SORTED_TOGETHER = 50  # micro-batches: more would save little padding, and keep the same rows together
+
+
+@dataclass(frozen=True)
+class Labelled:
+    rows: TokenRows
+    targets: Tensor
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+
+@dataclass(frozen=True)
+class Order:
+    """Which rows each step sees. `rows` may repeat some, and every epoch shows each of its entries once."""
+
+    rows: np.ndarray
+    lengths: np.ndarray
+    batch_size: int
+    micro_batch: int
+    seed: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(len(self.rows) / self.batch_size)
+
+    def epoch(self, number: int) -> list[list[list[int]]]:
+        """Steps of micro-batches. Rows of like length share a micro-batch, and a step mixes the lengths."""
+        random = generator(self.seed, "epoch", number)
+        rows = random.permutation(self.rows)
+        steps = [
+            [min(self.micro_batch, size - start) for start in range(0, size, self.micro_batch)]
+            for size in np.diff([*range(0, len(rows), self.batch_size), len(rows)]).tolist()
+        ]
+        sizes = [size for step in steps for size in step]
+        batches: dict[int, list[int]] = {}
+        used = 0
+        for first in range(0, len(sizes), _SORTED_TOGETHER):
+            slots = range(first, min(first + _SORTED_TOGETHER, len(sizes)))
+            pool = rows[used : (used := used + sum(sizes[slot] for slot in slots))]
+            pool = pool[np.argsort(self.lengths[pool], kind="stable")]
+            for slot in random.permutation(slots).tolist():
+                batches[slot], pool = pool[: sizes[slot]].tolist(), pool[sizes[slot] :]
+        ordered = (batches[slot] for slot in range(len(sizes)))
+        return [[next(ordered) for _ in step] for step in steps]
+
+
+class Supervised:
+    """The loss is the task's negative log likelihood, as `compare` reports it.
+
+    For regression it is the squared error of the standardised targets.
+    """
+
+    def __init__(
+        self, learner: Learner, task: Task, train: Labelled, val: Labelled, order: Order, machine: Machine
+    ) -> None:
+        self.module, self.rate_factor = learner.module, learner.rate_factor
+        self._learner, self._task, self._train, self._val = learner, task, train, val
+        self._order, self._machine, self._likelihood = order, machine, likelihood_of(task)
+        self._epoch = 0, order.epoch(0)
+
+    def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
+        epoch, position = divmod(step, self._order.steps_per_epoch)
+        if self._epoch[0] != epoch:
+            self._epoch = epoch, self._order.epoch(epoch)
+        return self._epoch[1][position]
+
+    def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
+        losses = self._losses(*self._run(module, self._train, items))
+        return losses.sum(), int(self._order.lengths[list(items)].sum())
+
+    def validate(self) -> dict[str, float]:
+        processes, on_cpu = self._machine.processes, self._machine.device.type == "cpu"
+        plan = list(self._val.rows.plan(batching.CPU_TOKENS if on_cpu else batching.ACCELERATOR_TOKENS))
+        sums = torch.zeros(2, dtype=torch.float64)
+        for items in plan[processes.rank :: processes.count]:
+            logits, dense = self._run(self.module, self._val, items)
+            if self._task.kind == "multiclass":
+                right = logits.argmax(1) == dense.argmax(1)
+            else:
+                right = ((logits > 0) == (dense > 0.5)).all(1)
+            sums += torch.stack([self._losses(logits, dense).sum(), right.sum()]).cpu()
+        loss, accuracy = (processes.total(sums) / len(self._val)).tolist()
+        return {"loss": loss} | ({} if self._task.kind == "regression" else {"accuracy": accuracy})
+
+    def _run(self, module: nn.Module, split: Labelled, items: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Logits and dense targets, both (rows, width)."""
+        batch = split.rows.batch(items).to(self._machine.device, torch.float32)
+        logits = module(**batch.tensors).logits.float()
+        if self._task.kind == "binary":
+            logits = logits[:, 1:] - logits[:, :1]
+        targets = self._learner.standardise(split.targets[list(items)])
+        if targets.is_floating_point():
+            targets = targets.float()
+        return logits, self._likelihood.dense(targets.to(logits.device), logits)
+
+    def _losses(self, logits: Tensor, dense: Tensor) -> Tensor:
+        if self._task.kind == "regression":
+            return (logits - dense).square().mean(1)
+        return self._likelihood.loss(logits, dense) / (1 if self._likelihood.coupled else self._task.width)
