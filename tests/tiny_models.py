@@ -1,4 +1,4 @@
-"""Tiny Hugging Face classifiers with random weights, saved with a tokenizer that splits text into characters."""
+"""Tiny Hugging Face classifiers with random weights, saved with a tokenizer of characters."""
 
 import string
 from pathlib import Path

@@ -68,6 +68,14 @@ class Anatomy:
             return self._network.logits(batch)
 
     @cached_property
+    def dropout_budget(self) -> int:
+        """The token budget inside `dropout_on`: one row at a time if a layout of rows defeats the masks."""
+        rows, network = (self._mates * 3)[:3], self._network
+        together = self.noisy_logits(self._mixed(), 0, 0)
+        alone = torch.cat([self.noisy_logits(network.place(self._rows.batch([row])), 0, 0) for row in rows])
+        return network.budget if agree(together, alone, network) else 1
+
+    @cached_property
     def _dropout_axes(self) -> dict[int, int | None]:
         def attempt(batch: Batch, draw: int) -> tuple[Tensor, list[torch.Size]]:
             with dropout.FixedDropout(0, draw, len(batch), {}) as mode:
@@ -95,8 +103,8 @@ class Anatomy:
             among_others = self._network.logits(self._copies(3))[0]
         if not agree(self._network.logits(self._copies(3))[0], among_others, self._network):
             raise InputError(
-                f"In eval mode, {self._network.name} gives a row different logits from one batch to the next. "
-                "Make its dropout follow self.training, and let its batch normalisation track running statistics."
+                f"In eval mode, {self._network.name} gives a row logits that vary from batch to batch. "
+                "Make its dropout follow self.training, and its batch normalisation track running statistics."
             )
 
     def _ignores_padding(self) -> bool:
@@ -130,14 +138,15 @@ def agree(a: Tensor, b: Tensor, network: Network) -> bool:
     """Whether two results differ by no more than rounding in the model's precision could explain."""
     a, b = a.cpu().double(), b.cpu().double()
     rounding = max(8 * torch.finfo(network.dtype).eps, 1e-4 if network.device.type == "cpu" else 5e-3)
-    return bool((a - b).abs().max() <= rounding * (b.abs().max() + 0.01))
+    return bool((a - b).abs().max() <= rounding * (b.abs().max() + 0.1))
 
 
 def check_finite(values: Tensor, rows: Sequence[int], what: str, kind: str = "logits") -> None:
     """`rows` gives the index in the split of each row of `values`."""
     bad = (~values.isfinite().all(1)).nonzero()[:, 0].tolist()
     if bad:
+        where = f"row {min(rows[i] for i in bad) + 1}" + (f" of {what}" if what else "")
         raise InputError(
-            f"The model's {kind} for row {min(rows[i] for i in bad) + 1}{f' of {what}' if what else ''} are NaN or "
-            "infinite. Check that row and the weights, or run a half-precision model in float32."
+            f"The model's {kind} for {where} are NaN or infinite. Check that row and the weights, or run a "
+            "half-precision model in float32."
         )

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from calibrant.models.inputs import MASK, TensorInputs
 
-# Small batches stay in a CPU's cache. An accelerator needs large ones to be kept busy.
-CPU_TOKENS = 1024
+# A CPU gains nothing from larger batches. An accelerator needs them to be kept busy.
+CPU_TOKENS = 2048
 ACCELERATOR_TOKENS = 16384
 _FLOATS_PER_TOKEN = 512  # how the values of an image or a feature vector count against the budget
 

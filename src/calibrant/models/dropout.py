@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import rnn
 from torch.overrides import TorchFunctionMode
 
 from calibrant.core.errors import NotApplicable
@@ -17,6 +18,7 @@ from calibrant.core.errors import NotApplicable
 _ELEMENTS = (F.dropout, torch.dropout, torch.dropout_, F.alpha_dropout)
 _CHANNELS = (F.dropout1d, F.dropout2d, F.dropout3d, F.feature_alpha_dropout)
 _ALPHA = (F.alpha_dropout, F.feature_alpha_dropout)
+_RECURRENT = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 _SELU_FLOOR = -1.7580993408473766
 _RANDOM = frozenset(
     {"rand", "rand_like", "randn", "randn_like", "randint", "randint_like", "randperm", "multinomial"}
@@ -28,8 +30,8 @@ _LOW = 2**32 - 1
 class FixedDropout(TorchFunctionMode):
     """Replaces torch's dropout for one forward pass of `rows` rows.
 
-    Call sites are numbered as they are reached. `row_axes` gives the axis that holds the rows at each, or None
-    where there is none; the default is the first. With `force`, dropout is on even in eval mode.
+    Call sites are numbered as they are reached. `row_axes` gives the axis that holds the rows at each, or
+    None where there is none; the default is the first. With `force`, dropout is on even in eval mode.
     """
 
     def __init__(
@@ -55,6 +57,8 @@ class FixedDropout(TorchFunctionMode):
             return self._attention(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             return self._opened(F.multi_head_attention_forward)(*args, **kwargs)
+        if func in _RECURRENT:
+            return self._recurrent(func, *args)
         if func is F.batch_norm and args[1] is not None:
             return func(*args, **kwargs | {"training": False})
         if func is torch.rand and args in (([],), ((),)):  # LayerDrop's coin: keep every layer
@@ -124,6 +128,26 @@ class FixedDropout(TorchFunctionMode):
             scores += attn_mask
         weights = scores.softmax(-1).masked_fill_(scores.amax(-1, keepdim=True) == -math.inf, 0)
         return self._dropout(F.dropout, weights, dropout_p).to(value.dtype) @ value
+
+    def _recurrent(self, func: Any, state: Tensor, *args: Any) -> tuple[Tensor, ...]:
+        """Run a stacked RNN one layer at a time, to reach the dropout between its layers."""
+        packed = isinstance(args[0], Tensor) and not args[0].is_floating_point()
+        sizes, (initial, weights, bias, layers, p, _, two_way, *layout) = args[:packed], args[packed:]
+        if p == 0:
+            return func(state, *args)
+        finals, per_layer, directions = [], len(weights) // layers, 1 + two_way
+        for layer in range(layers):
+            if layer and packed:
+                padded, lengths = rnn.pad_packed_sequence(rnn.PackedSequence(state, *sizes))
+                state = rnn.pack_padded_sequence(self._dropout(F.dropout, padded, p), lengths).data
+            elif layer:
+                state = self._dropout(F.dropout, state, p)
+            own = slice(layer * directions, (layer + 1) * directions)
+            start = initial[own] if isinstance(initial, Tensor) else tuple(part[own] for part in initial)
+            own_weights = weights[layer * per_layer : (layer + 1) * per_layer]
+            state, *final = func(state, *sizes, start, own_weights, bias, 1, 0.0, False, two_way, *layout)
+            finals.append(final)
+        return state, *(torch.cat(parts) for parts in zip(*finals, strict=True))
 
     def _keep(self, input: Tensor, p: float, *, channels: bool) -> Tensor:
         """A mask that broadcasts to `input`, the same for every row."""

@@ -134,6 +134,6 @@ def _close(a: Tensor, b: Tensor) -> bool:
 
 def _ends_in(network: Network, function: str) -> InputError:
     return InputError(
-        f"{network.name} ends in a {function}, so it returns probabilities. Remove the {function}, so that it "
-        "returns the logits of its last linear layer."
+        f"{network.name} ends in a {function}, so it returns probabilities. Remove the {function}, so that "
+        "it returns the logits of its last linear layer."
     )

@@ -64,8 +64,8 @@ def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
         raise InputError(f"{source} has no config.json. Give a folder written by save_pretrained.")
     if folder.is_dir() and not any(folder.glob("*.safetensors")):
         raise InputError(
-            f"{source} has no .safetensors weights, and pickled weights are never loaded because they can run "
-            "code. If you trust them, load the model with transformers and call save_pretrained."
+            f"{source} has no .safetensors weights, and pickled weights are never loaded because they can "
+            "run code. If you trust them, load the model with transformers and call save_pretrained."
         )
     import transformers
 
@@ -87,12 +87,12 @@ def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
         )
     if missing := sorted(report["missing_keys"]):
         raise InputError(
-            f"{source} has an untrained head: it holds no weights for {', '.join(missing[:4])}, so its outputs "
-            "would be random. Give a model that was fine-tuned for classification."
+            f"{source} has an untrained head: it holds no weights for {', '.join(missing[:4])}, so its "
+            "outputs would be random. Give a model that was fine-tuned for classification."
         )
     if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
         raise InputError(
-            f"In {source}, the shape of {mismatched[0]} does not match config.json. Check its labels and sizes."
+            f"In {source}, the shape of {mismatched[0]} does not match config.json. Check its sizes."
         )
     return module
 
@@ -161,8 +161,8 @@ def settings(config: Any) -> dict[str, Any]:
 def prepare(private: Any) -> int:
     """Set a private copy up for batches, and return the id to pad with.
 
-    A decoder pools the last token that is not its pad token, and refuses batches if it has none. No real token
-    can stand in, since a text may end with it. So the pad id is −1, which the embedding reads as any token.
+    A decoder pools the last token that is not its pad token, and refuses batches if it has none. No real
+    token can stand in, since a text may end with it. So the pad id is −1, which is embedded as token 0.
     """
     config = private.config.get_text_config()
     config.use_cache = config.output_hidden_states = config.output_attentions = False

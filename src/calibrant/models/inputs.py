@@ -26,7 +26,7 @@ class TextInputs:
     def __post_init__(self) -> None:
         if self.pairs is not None and len(self.pairs) != len(self.texts):
             raise InputError(
-                f"There are {len(self.texts):,} texts but {len(self.pairs):,} second texts. Give one for each."
+                f"There are {len(self.texts):,} texts but {len(self.pairs):,} second texts. Pair them up."
             )
         for column in (self.texts, self.pairs or []):
             for row, text in enumerate(column):

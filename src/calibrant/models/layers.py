@@ -142,7 +142,7 @@ def _transformer_blocks(model: Any, sites: list[Site]) -> dict[str, Site]:
 
 
 def _blocks(sites: list[Site]) -> list[Site]:
-    """The most numerous like children of a list, with those of its sibling lists, such as a ResNet's stages."""
+    """The most numerous like children of a list and its sibling lists, such as a ResNet's stages."""
     outputs = {site.path: site for site in sites if not site.is_input}
     families: dict[tuple[type, str], list[Site]] = {}
     for path, site in outputs.items():

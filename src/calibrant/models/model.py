@@ -24,7 +24,7 @@ from calibrant.models.network import Network
 
 @dataclass(frozen=True)
 class Encoding:
-    """`computed` counts the rows run by this call. `seconds` is what all rows cost when they were first run."""
+    """`computed` counts the rows run by this call. `seconds` is what all rows cost when first run."""
 
     encoded: Encoded
     truncated: int
@@ -87,7 +87,7 @@ class Model:
         edits = weights.edit_count(self._original)
         if edits != self._edits and weights.fingerprint(self._original) != self.fingerprint:
             raise InputError(
-                f"The weights of {self.name} have changed since it was calibrated. Restore them, or fit again."
+                f"The weights of {self.name} have changed since it was opened. Restore them, or fit again."
             )
         self._edits = edits
 
@@ -173,7 +173,7 @@ class Model:
             logits = torch.empty(passes, len(inputs), self.outputs, dtype=network.output_dtype)
             for span in _spans(len(inputs)):
                 rows = network.rows(inputs.take(span))
-                for chosen in rows.plan(network.budget):
+                for chosen in rows.plan(anatomy.dropout_budget):
                     index, batch = torch.tensor(chosen) + span.start, rows.batch(chosen)
                     for draw in range(passes):
                         noisy = anatomy.noisy_logits(network.place(batch), seed, draw)
@@ -186,8 +186,8 @@ class Model:
         """Write safetensors weights, the config and the tokenizer, for `open_model` to read back."""
         if not self._network.pretrained:
             raise InputError(
-                f"{self.name} is a plain PyTorch module, whose code cannot be saved with a predictor. Save without "
-                "the model, and pass the module as model= to load."
+                f"{self.name} is a plain PyTorch module, whose code cannot be saved with a predictor. Save "
+                "without the model, and pass the module as model= to load."
             )
         with self._lock, huggingface.quiet():
             self._check_unchanged()

@@ -103,7 +103,7 @@ class Network:
             )
             reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
             raise InputError(
-                f"{self.name} failed on a batch of {shapes}: {reason}. Check that these are the inputs it takes."
+                f"{self.name} failed on a batch of {shapes}: {reason}. Check that it takes such inputs."
             ) from error
         return self._as_logits(output, len(batch))
 
@@ -126,14 +126,14 @@ class Network:
             output = getattr(output, "logits", output)
         if not isinstance(output, Tensor) or not output.is_floating_point():
             raise InputError(
-                f"{self.name} returns no logits. Give a model with a classification head, whose forward returns "
-                'a float tensor, a tuple that starts with one, or a dict with "logits".'
+                f"{self.name} returns no logits. Give a model with a classification head, whose forward "
+                'returns a float tensor, a tuple that starts with one, or a dict with "logits".'
             )
         squeezed = rows == 1 and output.ndim < 2
         if not squeezed and (output.shape[:1] != (rows,) or sum(size > 1 for size in output.shape[1:]) > 1):
             raise InputError(
-                f"{self.name} returns shape {tuple(output.shape)} for {rows} rows. Give a model that returns one "
-                "vector of logits for each row."
+                f"{self.name} returns shape {tuple(output.shape)} for {rows} rows. Give a model that "
+                "returns one vector of logits for each row."
             )
         return output.reshape(rows, -1)
 

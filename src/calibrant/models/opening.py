@@ -49,7 +49,7 @@ def _unwrap(model: object) -> nn.Module:
     """The module itself, without a wrapper that compiles or distributes it."""
     if not isinstance(model, nn.Module):
         raise InputError(
-            f"The model is a {type(model).__name__}. Give a Hugging Face name or folder, or a torch.nn.Module."
+            f"The model is a {type(model).__name__}. Give a hub name, a folder or a torch.nn.Module."
         )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _unwrap(model.module)
@@ -57,7 +57,7 @@ def _unwrap(model: object) -> nn.Module:
         return _unwrap(model._orig_mod)
     if any(nn.parameter.is_lazy(t) or t.is_meta for t in chain(model.parameters(), model.buffers())):
         raise InputError(
-            f"{type(model).__name__} has weights that are lazy or offloaded. Load all its trained weights first."
+            f"{type(model).__name__} has lazy or offloaded weights. Load all its trained weights first."
         )
     return model
 

@@ -19,7 +19,7 @@ class Tokenizer:
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "get_vocab") or not callable(tokenizer):
             raise InputError(
-                f"tokenizer= is a {type(tokenizer).__name__}. Give a transformers tokenizer, or its folder or name."
+                f"tokenizer= is a {type(tokenizer).__name__}. Give a transformers tokenizer or its folder."
             )
         self.inner = copy.deepcopy(tokenizer)
 

@@ -37,7 +37,7 @@ def first_tensor(value: Any) -> Tensor | None:
 
 
 def trace(network: Network, two: Batch, three: Batch) -> list[Site]:
-    """Every site, in the order reached. The batches repeat one row, so only the row axis differs between them."""
+    """Every site, in the order reached. The batches repeat one row, so only their row axes differ."""
     larger = _shapes(network, three)
     modules = dict(network.module.named_modules())
     sites = []

@@ -72,7 +72,8 @@ def private_copy(module: nn.Module, device: torch.device) -> nn.Module:
     Weights that are on `device` already share their memory with the original, so the copy is nearly free.
     """
     if isinstance(module, torch.jit.ScriptModule):
-        return copy.deepcopy(module).to(device).eval()
+        with torch.no_grad():
+            return copy.deepcopy(module).to(device).eval()
     memo: dict[int, Any] = {}
     for part in module.modules():
         rewrites_weights = getattr(part, "max_norm", None) is not None  # as nn.Embedding may, in forward
