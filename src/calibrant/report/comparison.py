@@ -20,7 +20,7 @@ def page(results: Results) -> Page:
 
 def _figures(ranking: Ranking) -> Iterator[tuple[str, Axes]]:
     results, curves = ranking.results, ranking.results.get("reliability", {})
-    if len(ranking.names()) > 2:
+    if "selection" in results and len(ranking.names()) > 1:
         for split in ranking.splits:
             if split not in ranking.shifts:
                 yield figure_name("ranking", split), method_plots.differences(ranking, split)

@@ -31,11 +31,10 @@ def risk_coverage(ranking: Ranking) -> Axes:
 
 
 def ood_layers(found: Results) -> Axes:
-    axes = row_axes(found["layers"], "AUROC (right is better)")
-    axes.figure.set_figheight(max(3.0, axes.figure.get_figheight()))  # type: ignore[union-attr]
+    axes = row_axes(found["layers"], "AUROC (right is better)", least_height=3.0)
     for score, aurocs in found["auroc"].items():
         axes.plot(aurocs, range(len(aurocs)), marker="o", label=shorten(score, 16))
     if found["default"] is not None:
-        axes.axvline(found["default"], **GUIDE | {"color": INK}, label="saved detector")
+        axes.axvline(found["default"], color=INK, linewidth=1, linestyle="--", label="saved detector")
     legend(axes, 4)
     return axes

@@ -1,4 +1,4 @@
-"""One look for every figure, and its SVG. Pages are built inside `figure_style`, so plots need not enter it."""
+"""One look for every figure, and its SVG. Pages are built inside `figure_style`."""
 
 import hashlib
 import io
@@ -6,14 +6,17 @@ import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import matplotlib as mpl
 import matplotlib.style
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator, PercentFormatter
+from matplotlib.rcsetup import cycler
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from calibrant.report.formats import Results, shorten
+from calibrant.report.formats import Results, shorten, target
 
 INK, MUTED, FAINT = "#1d2733", "#66727f", "#e6eaee"
 SELECTED, BASELINE, OTHER = "#0b6aa8", "#c8641b", "#8795a3"
@@ -28,9 +31,10 @@ _STYLE = {
     "axes.formatter.useoffset": False,
     "axes.grid": True,
     "axes.labelcolor": INK,
-    "axes.prop_cycle": mpl.rcsetup.cycler(color=PALETTE),
+    "axes.prop_cycle": cycler(color=PALETTE),
     "axes.spines.right": False,
     "axes.spines.top": False,
+    "axes.titley": 1.0,  # spares measuring the axes to place a title
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "font.size": 9,
     "grid.color": FAINT,
@@ -62,9 +66,9 @@ def new_axes(xlabel: str = "", ylabel: str = "", height: float = 3.5) -> Axes:
     return axes
 
 
-def row_axes(names: Sequence[str], xlabel: str) -> Axes:
+def row_axes(names: Sequence[str], xlabel: str, least_height: float = 1.8) -> Axes:
     """A panel with a row for each name, from y = 0 at the top."""
-    axes = new_axes(xlabel, height=max(1.8, 0.9 + 0.19 * len(names)))
+    axes = new_axes(xlabel, height=max(least_height, 0.9 + 0.19 * len(names)))
     axes.set_yticks(range(len(names)), [shorten(name) for name in names], color=INK)
     axes.set_ylim(len(names) - 0.4, -0.6)
     axes.grid(axis="y", visible=False)
@@ -85,9 +89,9 @@ def draw_estimates(axes: Axes, estimates: Sequence[Results | None], colours: Seq
     axes.scatter(*dots, s=22, color=[colours[row] for row, _ in rows], zorder=3)
 
 
-def in_percent(*shares: mpl.axis.Axis) -> None:
+def in_percent(*shares: Axis) -> None:
     for axis in shares:
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(FuncFormatter(lambda share, _: target(share)))
 
 
 def log_x(axes: Axes) -> None:
@@ -105,17 +109,25 @@ def legend(axes: Axes, columns: int = 3) -> None:
 
 
 def figure_name(kind: str, subject: str) -> str:
-    """A file name for one of several figures of a kind, safe and distinct whatever the user called `subject`."""
+    """A file name for one figure of a kind, safe and distinct whatever the user called `subject`."""
     slug = re.sub(r"[^a-z0-9_]+", "-", subject.lower())[:40].strip("-")
     digest = hashlib.sha256(subject.encode(errors="surrogatepass")).hexdigest()[:6]
     return f"{kind}-{slug}" if slug == subject else f"{kind}-{slug}-{digest}"
 
 
+def lay_out(axes: Axes) -> Figure:
+    """Fit the figure's parts together, for good. Left to Matplotlib, saving would do it twice more."""
+    figure = cast(Figure, axes.figure)
+    if engine := figure.get_layout_engine():
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    return figure
+
+
 def svg(axes: Axes, name: str) -> str:
-    """The whole figure as an <svg> element that can stand alone, or share a page with figures of other names."""
+    """The whole figure as an <svg> element, to stand alone or share a page with those of other names."""
     text = io.StringIO()
-    figure = axes.figure
-    assert isinstance(figure, Figure)
+    figure = lay_out(axes)
     with mpl.rc_context({"svg.hashsalt": name}):
         figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     document = text.getvalue()

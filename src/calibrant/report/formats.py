@@ -20,7 +20,7 @@ def printable(text: object) -> str:
 
 
 def shorten(text: object, length: int = 28) -> str:
-    """Printable text of at most `length` characters. The middle goes, as names tend to differ at their ends."""
+    """Printable text of at most `length` characters. The middle goes, as names differ at their ends."""
     line = printable(text)
     return line if len(line) <= length else f"{line[: (length - 1) // 2]}…{line[-(length // 2) :]}"
 
@@ -29,9 +29,9 @@ def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return MISSING
     size = abs(value)
-    style = (
-        ".2e" if size >= 1e6 or 0 < size < 1e-4 else ".4f" if size < 10 else ".2f" if size < 1e3 else ",.0f"
-    )
+    if size >= 1e6 or 0 < size < 1e-4:
+        return format(value, sign + ".2e")
+    style = ".4f" if size < 10 else ".2f" if size < 1e3 else ",.0f"
     return format(value, sign + style)
 
 

@@ -23,7 +23,7 @@ def _quality(ranking: Ranking) -> Iterator[Headline]:
             percent,
             f"of {rows} " + ("have every label right" if task == "multilabel" else "are right"),
         ),
-        ("ece", _points, "is the average gap between stated confidence and what happens"),
+        ("ece", _points, "between stated confidence and what happens, on average"),
         ("rmse", number, f"is the typical error on {rows} (RMSE)"),
         ("coverage_90", percent, "of true values fall inside the 90% interval"),
     ):
@@ -74,7 +74,7 @@ def _decisions(ranking: Ranking) -> Iterator[Headline]:
             right = (
                 "" if rule["accuracy"] is None else f"{percent(rule['accuracy'])} of those answers are right"
             )
-            yield Headline(percent(rule["answered"]), f"of rows are answered, under {goal}", right)
+            yield Headline(percent(rule["answered"]), f"of rows are answered, to meet {goal}", right)
     if (rule := results.get("sets")) and rule["certified"] and rule["coverage"] is not None:
         holder = "intervals" if rule["kind"] == "intervals" else "label sets"
         meaning = f"of the true answers are inside the {holder}"

@@ -15,6 +15,7 @@ from calibrant.report.figures import (
     SELECTED,
     draw_estimates,
     in_percent,
+    lay_out,
     legend,
     log_x,
     new_axes,
@@ -60,7 +61,7 @@ def shift(ranking: Ranking, split: str) -> Axes:
 
 
 def reliability(ranking: Ranking, curves: Results, names: Sequence[str]) -> Axes:
-    """Dots grow with the share of the data in their bin. Lines join only bins that hold enough to judge."""
+    """Dots grow with their bin's share of the data. Only bins of 10 or more get lines and intervals."""
     if ranking.results["task"] == "regression":
         axes = new_axes("Interval's stated coverage", "True values inside it")
     elif ranking.results["task"] == "multiclass":
@@ -72,7 +73,7 @@ def reliability(ranking: Ranking, curves: Results, names: Sequence[str]) -> Axes
         stated, observed, rows = (np.array(curves[name][key]) for key in ("predicted", "observed", "count"))
         tint, solid = colour(ranking, name), rows >= 10
         if ranking.results["task"] != "regression":
-            axes.vlines(stated, *_wilson(observed, rows), tint, linewidth=1, alpha=0.45)
+            axes.vlines(stated[solid], *_wilson(observed[solid], rows[solid]), tint, linewidth=1, alpha=0.45)
         axes.plot(stated[solid], observed[solid], color=tint, label=label(name))
         axes.scatter(stated, observed, 6 + 90 * np.sqrt(rows / rows.sum()), color=tint, linewidth=0, zorder=3)
     axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
@@ -100,7 +101,7 @@ def cost(ranking: Ranking, key: str, xlabel: str) -> Axes:
     seconds, nlls = np.array(list(points.values()))[::-1].T
     axes.scatter(seconds, nlls, 28, [colour(ranking, name) for name in reversed(names)], zorder=3)
     axes.margins(y=0.1)
-    axes.set_xlim(seconds.min() / 2.3, seconds.max() * 2.3)
+    axes.set_xlim(seconds.min() / 2, seconds.max() * 2)
     log_x(axes)
     _name_points(axes, points, {name: colour(ranking, name) for name in ranking.pair})
     return axes
@@ -108,9 +109,7 @@ def cost(ranking: Ranking, key: str, xlabel: str) -> Axes:
 
 def _name_points(axes: Axes, points: dict[str, tuple[float, float]], colours: dict[str, str]) -> None:
     """Name each point on a side where nothing else lies. Only those in `colours` are named regardless."""
-    engine = axes.figure.get_layout_engine()  # type: ignore[union-attr]
-    assert engine is not None
-    engine.execute(axes.figure)  # type: ignore[arg-type]
+    lay_out(axes)
     places = axes.transData.transform(list(points.values()))
     taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for x, y in places]
     sides = [
@@ -122,7 +121,7 @@ def _name_points(axes: Axes, points: dict[str, tuple[float, float]], colours: di
     for (name, point), place in zip(points.items(), places, strict=True):
         if name not in colours and (np.hypot(*(places - place).T) < 9).sum() > 1:
             continue  # Its name could be taken for its neighbour's.
-        style: dict = {"color": colours.get(name, MUTED), "fontsize": 8, "in_layout": False}
+        style: dict = {"color": colours.get(name, MUTED), "fontsize": 8}
         text = axes.annotate(shorten(name, 20), point, (0, 0), textcoords="offset points", **style)
         for dx, dy, across, up in sides:
             text.set(position=(dx, dy), horizontalalignment=across, verticalalignment=up)

@@ -92,7 +92,7 @@ class Ranking:
         )
 
     def metrics(self, split: str | None = None) -> list[Metric]:
-        """What was measured on a split, most telling first. The first three are NLL, accuracy and calibration."""
+        """What was measured on a split: NLL, a measure of accuracy, one of calibration, then the rest."""
         return [m for m in _METRICS if any(self.estimate(name, m.key, split) for name in self.fitted)]
 
     def unfitted(self, status: str) -> dict[str, list[str]]:
@@ -113,7 +113,7 @@ class Ranking:
 
 
 def table(results: Results, split: str | None = None) -> pd.DataFrame:
-    """A row for each method, lowest NLL on `split` (test, by default) first, then those that were not scored."""
+    """A row for each method, ranked by NLL on `split` (test, by default). Those not scored come last."""
     ranking = Ranking(results)
     if split is not None and split not in ranking.splits:
         raise unknown_name("split", split, ranking.splits)

@@ -47,11 +47,11 @@ def _table(ranking: Ranking) -> tuple[Table, Text]:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     table.add_column("  Method", overflow="fold")
     titles = [_SHORT_TITLES.get(metric.key, metric.title) for metric in others]
-    for title in ("NLL", "95% interval", "vs map ", *titles, *["Fit"] * timed):
-        table.add_column(title, justify="right", no_wrap=True)
+    for title in ("NLL", "95% interval", "vs map", *titles, *["Fit"] * timed):
+        table.add_column(title, justify="left" if title == "vs map" else "right", no_wrap=True)
     for name in ranking.names():
         chosen, difference = name == ranking.selected, ranking.difference(name, "nll")
-        mark, colour = (("*", "green"), (" ", ""), ("*", "red"))[direction(difference) + 1]
+        mark, colour = (("*", "green"), ("", ""), ("*", "red"))[direction(difference) + 1]
         table.add_row(
             _text(f"{'>' if chosen else ' '} {name}"),
             number(ranking.value(name, "nll")),
