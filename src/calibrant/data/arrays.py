@@ -27,7 +27,7 @@ def array_rows(scores: np.ndarray, targets: Any | None, task: Task, kind: ScoreK
     values = values[:, None] if values.ndim == 1 else values
     if values.ndim != 2 or not len(values) or values.shape[1] not in (task.width, len(task.labels)):
         raise InputError(
-            f"{source} have the shape {values.shape}, but need some rows and {len(task.labels)} columns."
+            f"{source} have the shape {values.shape}. Give (rows, {len(task.labels)}), with at least one row."
         )
 
     def where(row: int) -> str:
@@ -41,7 +41,7 @@ def array_rows(scores: np.ndarray, targets: Any | None, task: Task, kind: ScoreK
     labels, doubts = (None, []) if targets is None else _read(targets, task, name)
     if labels is not None and len(labels) != len(logits):
         raise InputError(
-            f"The {name} split has {counted(len(logits), 'row')} of scores but {counted(len(labels), 'label')}."
+            f"The {name} split has {counted(len(logits), 'row')} of scores but {len(labels):,} labels."
         )
     note = f"{source}: {counted(len(logits), 'row')} of {kind} (in memory)"
     return Rows(scores=logits, targets=labels, note=note, warnings=(*warnings, *doubts))

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,13 @@ from calibrant.core.errors import InputError
 Where = Callable[[int], str]
 """Names the place of a row, such as "val.csv, line 7"."""
 
+_LISTS = (list, tuple, set, frozenset)
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
 
 
 def is_list(cell: Any) -> bool:
-    return isinstance(cell, list | tuple | set | frozenset) or (
-        isinstance(cell, np.ndarray) and cell.ndim > 0
-    )
+    return isinstance(cell, _LISTS) or (isinstance(cell, np.ndarray) and cell.ndim > 0)
 
 
 def is_missing(cell: Any) -> bool:
@@ -39,6 +39,7 @@ def is_blank(cell: Any) -> bool:
     return not as_text(cell).strip()
 
 
+@lru_cache(4096)
 def fold(name: str) -> str:
     """A name without its case and Unicode form, and with "_" between its words."""
     plain = unicodedata.normalize("NFKC", name).casefold().strip()

@@ -187,7 +187,8 @@ def find_text_columns(
     text = _only(table, next((tier for tier in tiers if tier), []), None, "texts", "--text-column")
     if text is None:
         raise InputError(
-            f"No column of texts was found in {table.name}. {table.describe_columns()} Name one with --text-column."
+            f"No column of texts was found in {table.name}. {table.describe_columns()} "
+            "Name one with --text-column."
         )
     return text, columns.text_pair
 
@@ -223,7 +224,7 @@ def _only(table: Table, candidates: Sequence[str], prefer: str | None, what: str
 
 
 def likeliest_other(table: Table, free: Sequence[str]) -> str | None:
-    """The one column that is neither an id, a measurement nor prose, so that an error can quote its values."""
+    """The one column that is no id, measurement or prose, so that an error can quote its values."""
 
     def is_category(cell: Any) -> bool:
         number = as_number(cell)

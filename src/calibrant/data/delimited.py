@@ -74,7 +74,7 @@ def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
         if not layout.header_line:  # One long row must not widen the table.
             layout = replace(layout, names={i: name for i, name in layout.names.items() if i < width})
         described = f"{dialect.describe()}, {file.encoding}, {layout.describe('line')}"
-        origin = Origin(str(path), described, "line", header=layout.header_line > 0)
+        origin = Origin(str(path), described, "line", layout.header_line > 0, file.warnings)
         yield from grid_tables(origin, layout, dialect.records(file.lines()), chunk_rows, pad=False)
     except _BadQuote as error:
         raise InputError(
@@ -126,7 +126,7 @@ def _is_quoted(file: TextFile, dialect: _Dialect, width: int) -> bool:
     """Whether quote marks wrap fields, judged on the whole file.
 
     The reading that gets further wins. Many tab-separated files never quote, and there a text that opens with
-    a quote mark would swallow the rows after it, so quoting also needs every mark to be where a writer puts it.
+    a quote mark would swallow the rows after it. So with tabs, every mark must be where a writer puts it.
     """
     literal = replace(dialect, quoted=False)
     quoted_fault = _first_fault(file, dialect, width)
@@ -145,7 +145,8 @@ def _first_fault(file: TextFile, dialect: _Dialect, width: int) -> float:
     try:
         for line, cells in dialect.records(file.lines()):
             fits = len(cells) >= width and not is_filled(cells[width:])
-            if not fits and (started or len(cells) > width):
+            title = not started and len(cells) < width and not cells[-1].startswith('"')
+            if not fits and not title:
                 return line
             first, started = min(first, line), started or fits
     except _BadQuote as error:

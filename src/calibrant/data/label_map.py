@@ -16,13 +16,13 @@ from calibrant.data.vocabulary import Vocabulary
 
 @dataclass(frozen=True)
 class LabelMap:
-    """`task` has the groups as its labels, and `members` holds each group's indices among the model's labels."""
+    """`task` has the groups as its labels. `members` holds each group's indices among the model's."""
 
     task: Task
     members: tuple[tuple[int, ...], ...]
 
     def pool(self, probs: np.ndarray) -> np.ndarray:
-        """(rows, groups) probabilities: the maximum for multi-label, else sums renormalised over the groups."""
+        """Each group's probability: the maximum for multi-label, else the sum, renormalised."""
         if self.task.kind == "multilabel":
             return np.stack([probs[:, list(group)].max(1) for group in self.members], 1)
         if probs.shape[1] == 1:  # A binary task keeps only its positive column.
@@ -48,7 +48,8 @@ def read_label_map(source: str | os.PathLike[str] | Mapping[str, Sequence[str]],
         and all(isinstance(g, list | tuple) and g for g in groups.values())
     ):
         raise InputError(
-            f'{origin} must give each coarse label a list of the model\'s labels, such as {{"joy": ["joy", "love"]}}.'
+            f"{origin} must give each coarse label a list of the model's labels, "
+            f'such as {{"joy": ["joy", "love"]}}.'
         )
     vocabulary, members = Vocabulary(task.labels), []
     for group, fine in groups.items():

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cache
 
 import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data.cells import fold, is_blank, listed, read_numbers, shown
+from calibrant.data.cells import as_text, fold, is_blank, listed, read_numbers, shown
 from calibrant.data.columns import (
     as_flag,
     columns_named_for,
@@ -19,7 +19,7 @@ from calibrant.data.columns import (
 )
 from calibrant.data.names import LABEL_NAMES
 from calibrant.data.table import Table
-from calibrant.data.vocabulary import Vocabulary, as_index
+from calibrant.data.vocabulary import Vocabulary
 
 Tokens = list[tuple[str, ...] | None]
 """Each row's labels as typed, or None where the cell is blank."""
@@ -88,16 +88,13 @@ def no_labels(table: Table) -> InputError:
 
 
 def read_tokens(table: Table, column: str, vocabulary: Vocabulary) -> Tokens:
-    seen: dict[Any, tuple[str, ...] | None] = {}
-
-    def split(cell: Any) -> tuple[str, ...] | None:
-        if not isinstance(cell, str):
-            return vocabulary.split(cell)
-        if cell not in seen:
-            seen[cell] = vocabulary.split(cell)
-        return seen[cell]
-
-    tokens = [split(cell) for cell in table.cells(column)]
+    split = cache(vocabulary.split)
+    tokens = []
+    for cell in table.cells(column):
+        try:
+            tokens.append(split(tuple(cell) if isinstance(cell, list) else cell))
+        except TypeError:  # not hashable
+            tokens.append(vocabulary.split(cell))
     classes = table.origins[0].class_names.get(column)
     if classes and all(vocabulary.by_name(name) is not None for name in classes):
         names = {
@@ -112,32 +109,35 @@ def read_membership(table: Table, found: LabelColumns, labels: Sequence[str]) ->
     if found.column is None:
         return np.stack([_read_flags(table, name) for name in found.each], 1), []
     vocabulary = Vocabulary(labels)
-    if table.header and len(labels) > 2 and not found.column.isdigit():
-        _check_header_is_not_data(table, found.column, vocabulary)
+    _check_header_is_not_data(table, found.column, vocabulary)
     tokens = read_tokens(table, found.column, vocabulary)
     if None in tokens:
         raise InputError(
             f"{table.where(tokens.index(None))}: the label in column {found.column!r} is blank. "
             "Fill it in or remove the row. In a multi-label file, write [] for a row with no labels."
         )
-    rows = [row or () for row in tokens]
-    distinct = {token for row in set(rows) for token in row}
+    codes: dict[tuple[str, ...], int] = {}  # Each distinct cell is read once.
+    coded = [codes.setdefault(row or (), len(codes)) for row in tokens]
+    rows, distinct = list(codes), set[str]().union(*codes)
     if all(len(row) == len(labels) for row in rows) and all(as_flag(t) is not None for t in distinct):
         flags = {token: as_flag(token) for token in distinct}  # one 0/1 vector a row
-        return np.array([[flags[token] for token in row] for row in rows], dtype=bool), []
+        return np.array([[flags[token] for token in row] for row in rows], dtype=bool)[coded], []
     indices, doubt = vocabulary.resolve(distinct)
     if None in indices.values():
-        at, token = next((i, t) for i, row in enumerate(rows) for t in row if indices[t] is None)
-        raise vocabulary.unknown(token, f"{table.where(at)}, column {found.column!r}")
+        at, token = next((coded.index(i), t) for i, row in enumerate(rows) for t in row if indices[t] is None)
+        error = vocabulary.unknown(token, f"{table.where(at)}, column {found.column!r}")
+        if at == 0 and not table.header:
+            raise InputError(f"{error} If this row is a header, call the columns text and label.")
+        raise error
     member = np.zeros((len(rows), len(labels)), dtype=bool)
     chosen = np.array([indices[token] for row in rows for token in row], dtype=np.int64)
     member[np.repeat(np.arange(len(rows)), [len(row) for row in rows]), chosen] = True
-    return member, [f"{table.name}: the values in column {found.column!r} {doubt}."] if doubt else []
+    return member[coded], [f"{table.name}: the values in column {found.column!r} {doubt}."] if doubt else []
 
 
 def _check_header_is_not_data(table: Table, column: str, vocabulary: Vocabulary) -> None:
-    guessed = table.origins[0].unit == "line" and fold(column) not in LABEL_NAMES and as_index(column) is None
-    if guessed and vocabulary.by_name(column) is not None:
+    doubtful = table.header and fold(column) not in LABEL_NAMES and not is_flags(table, column)
+    if doubtful and vocabulary.by_name(column) is not None:
         raise InputError(
             f"{table.name}: the first row looks like a header, but {column!r} in it is a label. "
             "Add a header line, such as text,label."
@@ -159,9 +159,10 @@ def membership_targets(table: Table, member: np.ndarray, task: Task) -> np.ndarr
     if task.kind == "multilabel":
         return member.astype(np.float32)
     for row in np.flatnonzero(member.sum(1) != 1)[:1]:
-        held = [label for label, has in zip(task.labels, member[row], strict=True) if has]
+        held = [task.labels[index] for index in np.flatnonzero(member[row])]
+        has = f"the labels {listed(held)}" if held else "no label"
         raise InputError(
-            f"{table.where(row)} has {f'the labels {listed(held)}' if held else 'no label'}, but a {task.kind} "
+            f"{table.where(row)} has {has}, but a {task.kind} "
             "task needs exactly one. Correct the row, or pass --task multilabel."
         )
     return member[:, 1:].astype(np.float32) if task.kind == "binary" else member.argmax(1).astype(np.int64)
@@ -173,4 +174,8 @@ def read_targets(table: Table, found: LabelColumns, task: Task) -> tuple[np.ndar
         return membership_targets(table, member, task), warnings
     if len(found.names) != task.width:
         raise InputError(f"{table.name} needs one column for each of the targets {listed(task.labels)}.")
-    return np.stack([read_numbers(table.cells(name), table.where, name) for name in found.names], 1), []
+    values = np.stack([read_numbers(table.cells(name), table.where, name) for name in found.names], 1)
+    says_total = any("total" in fold(as_text(cell)) for cell in table.frame.iloc[-1])
+    if says_total and len(values) > 2 and np.allclose(values[-1], values[:-1].sum(0), rtol=1e-4):
+        raise InputError(f"{table.where(len(values) - 1)} is a total of the rows above it. Remove it.")
+    return values, []

@@ -74,7 +74,9 @@ def find_header(rows: Sequence[Sequence[Any]]) -> int | None:
 
 def is_text_header(line: str) -> bool:
     """Whether the first line of a single column is its name. In doubt it is a text, so that none is lost."""
-    return fold(line) in TEXT_WORDS or bool(re.fullmatch(r"[A-Za-z]+(_[A-Za-z0-9]+)+", line.strip()))
+    return fold(line) in TEXT_WORDS | {"label"} or bool(
+        re.fullmatch(r"[A-Za-z]+(_[A-Za-z0-9]+)+", line.strip())
+    )
 
 
 def known_names(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> int:
@@ -97,6 +99,10 @@ def _is_name(cell: Any) -> bool:
     return len(text) <= 40 and len(text.split()) <= 4 and not re.search(r"[.!?。！？]$", text)
 
 
+def _is_word(cell: Any) -> bool:
+    return len(as_text(cell).split()) == 1
+
+
 def _is_coded(cell: Any) -> bool:
     """A number, a date or a list of indices."""
     return looks_numeric(cell) or not re.search(r"[^\W\d_]", as_text(cell))
@@ -109,7 +115,12 @@ def _stands_out(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
     if any(share(column, _is_coded) > 0.9 for _, column in named):
         return True
     repeats = any(2 * len(set(map(as_text, column))) <= len(column) for _, column in named if column)
-    return all(map(_is_name, cells)) and (repeats or any(share(c, _is_name) < 0.25 for _, c in named if c))
+    longer = any(
+        share(column, _is_name) < 0.25 or (_is_word(name) and share(column, _is_word) < 0.5)
+        for name, column in named
+        if column
+    )
+    return all(map(_is_name, cells)) and (repeats or longer)
 
 
 def grid_tables(

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,12 @@ def read_json(path: Path, chunk_rows: int) -> Iterator[Table]:
         def items() -> Iterator[tuple[int, Any]]:
             return ((n, _parse(line, path, n)) for n, line in enumerate(file.lines(), 1) if line.strip())
 
-        yield from _item_tables(str(path), f"JSON Lines, {file.encoding}", "line", items, chunk_rows)
+        origin = Origin(str(path), f"JSON Lines, {file.encoding}", "line", warnings=file.warnings)
+        yield from _item_tables(origin, items, chunk_rows)
     else:
         document = _parse("".join(file.lines()), path, 1)
-        yield from object_tables(document, str(path), f"JSON, {file.encoding}", chunk_rows)
+        origin = Origin(str(path), f"JSON, {file.encoding}", warnings=file.warnings)
+        yield from object_tables(document, origin, chunk_rows)
 
 
 def load_json(path: Path) -> Any:
@@ -49,20 +52,22 @@ def _parse(text: str, path: Path, line: int) -> Any:
     try:
         return json.loads(text.rstrip())
     except json.JSONDecodeError as error:
+        near = shown(text[max(error.pos - 20, 0) :])
         raise InputError(
-            f"{path}, line {line + error.lineno - 1}: not valid JSON near {shown(text[max(error.pos - 20, 0) :])} "
+            f"{path}, line {line + error.lineno - 1}: not valid JSON near {near} "
             f"({error.msg}). Correct it; JSON allows no comments or trailing commas."
         ) from error
 
 
-def object_tables(value: Any, name: str, described: str, chunk_rows: int) -> Iterator[Table]:
+def object_tables(value: Any, origin: Origin, chunk_rows: int) -> Iterator[Table]:
     """A list of objects, of lists or of texts, or a dict of columns."""
+    name = origin.name
     rows = _rows_of(value, name) if isinstance(value, Mapping) else value
     if not isinstance(rows, list | tuple):
         raise InputError(
             f"{name} holds {shown(value)}, not a table. Give a list of rows or a dict of columns."
         )
-    return _item_tables(name, described, "row", lambda: enumerate(rows, 1), chunk_rows)
+    return _item_tables(origin, lambda: enumerate(rows, 1), chunk_rows)
 
 
 def _rows_of(value: Mapping[Any, Any], name: str) -> list[Any]:
@@ -96,7 +101,7 @@ def _shape(item: Any) -> str:
     )
 
 
-def _item_tables(name: str, described: str, unit: str, items: Items, chunk_rows: int) -> Iterator[Table]:
+def _item_tables(origin: Origin, items: Items, chunk_rows: int) -> Iterator[Table]:
     """A first pass collects every key, so that all chunks have the same columns."""
     keys: dict[Any, Any] = {}
     shape, width = None, 1
@@ -104,19 +109,20 @@ def _item_tables(name: str, described: str, unit: str, items: Items, chunk_rows:
         shape = shape or _shape(item)
         if _shape(item) != shape:
             raise InputError(
-                f"{name}, {unit} {line} is {_shape(item)}, but the first is {shape}. Give every row the same form."
+                f"{origin.name}, {origin.unit} {line} is {_shape(item)}, but the first is {shape}. "
+                "Give every row the same form."
             )
         if isinstance(item, Mapping):
             keys.update(item)
         elif is_list(item):
             width = len(item)
     if shape == "an object":
-        names = distinct_names(keys, name)
+        names = distinct_names(keys, origin.name)
         records = ((line, [item.get(key) for key in keys]) for line, item in items())
     elif shape == "a text":
         names, records = ["text"], ((line, [item]) for line, item in items())
     else:
         names, records = [str(i + 1) for i in range(width)], ((line, list(item)) for line, item in items())
     if names:
-        origin = Origin(name, described, unit, header=shape in ("an object", "a text"))
+        origin = replace(origin, header=shape in ("an object", "a text"))
         yield from chunk_records(origin, names, records, chunk_rows)

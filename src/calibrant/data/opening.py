@@ -14,6 +14,7 @@ import charset_normalizer
 from calibrant.core.errors import InputError
 
 _SAMPLE_BYTES = 4 * 2**20
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030"]
 
 
 def format_suffix(path: Path) -> str:
@@ -47,12 +48,20 @@ class TextFile:
             sample = file.read(_SAMPLE_BYTES)
         if len(sample) == _SAMPLE_BYTES:
             sample = sample.rpartition(b"\n")[0]  # so as not to end inside a character
-        match = charset_normalizer.from_bytes(
-            sample, cp_exclusion=["ascii"], preemptive_behaviour=False
-        ).best()
+        matches = charset_normalizer.from_bytes(
+            sample, cp_isolation=_ENCODINGS, threshold=10.0, preemptive_behaviour=False
+        )
+        # Tweets and emoticons look like noise to the detector, so no fit is ruled out and UTF-8 ranks first.
+        match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
         if match is None:
             raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8, xlsx or Parquet.")
         return TextFile(path, match.encoding.replace("_", "-"))
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        if self.encoding.startswith("utf"):
+            return ()
+        return (f"{self.path} was read as {self.encoding}, which is a guess. Save it as UTF-8 to be sure.",)
 
     def lines(self) -> Iterator[str]:
         """Each line with its own line end, and no byte-order mark."""

@@ -64,7 +64,7 @@ def read_rows(
     label_map: LabelMap | None = None,
     prefer: Columns | None = None,
 ) -> Rows:
-    """`columns` are the user's choices and must exist. `prefer` are a predictor's, used if the table has them."""
+    """`columns` are the user's choices and must exist. `prefer` are a predictor's, used if present."""
     if labels == "none":
         columns = Columns(columns.text, columns.text_pair)
     columns = named_columns(table, columns)
@@ -111,19 +111,13 @@ def _locate(
     prefer: str | None,
 ) -> tuple[LabelColumns | None, LabelMap | None]:
     """The label columns, and the map if they hold its coarse labels."""
-    known = task.labels
-    if label_map is not None:
-        fine = Vocabulary(task.labels)
+    known, fine = task.labels, Vocabulary(task.labels)
+    if label_map is not None and len(columns_named_for(table, free, known)) < len(known):
         flags = columns_named_for(table, free, label_map.task.labels)
         flags = {index: name for index, name in sorted(flags.items()) if is_flags(table, name)}
-        if (
-            columns.label is None
-            and len(flags) > 1
-            and len(columns_named_for(table, free, known)) < len(known)
-        ):
+        if columns.label is None and len(flags) > 1:
             return LabelColumns(each=tuple(flags.values())), label_map.only(list(flags))
-        if len(columns_named_for(table, free, known)) < len(known):
-            known += tuple(group for group in label_map.task.labels if fine.by_name(group) is None)
+        known += tuple(group for group in label_map.task.labels if fine.by_name(group) is None)
     locate = locate_values if task.kind == "regression" else locate_labels
     found = (
         LabelColumns(columns.label)
@@ -146,7 +140,7 @@ def _coarse_targets(table: Table, found: LabelColumns, label_map: LabelMap) -> t
     coarse = label_map.only(held)
     if len(held) < (1 if coarse.task.kind == "multilabel" else 2):
         raise InputError(
-            f"{table.name} holds {counted(len(held), 'group')} of the label map, which leaves nothing to score. "
+            f"{table.name} holds {counted(len(held), 'group')} of the label map, too few to score. "
             "Add rows of another group, for instance with a pattern that matches several files."
         )
     return membership_targets(table, member[:, held], coarse.task), coarse

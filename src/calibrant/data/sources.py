@@ -84,8 +84,8 @@ def _with_columns_of(first: Table, chunk: Table) -> Table:
     matched = [chunk.find(column) for column in first.names]
     if set(matched) != set(chunk.names):
         raise InputError(
-            f"{chunk.name} has the columns {listed(chunk.names)}, but {first.name} has {listed(first.names)}. "
-            "Files that are read together need the same columns."
+            f"{chunk.name} has the columns {listed(chunk.names)}, but {first.name} has "
+            f"{listed(first.names)}. Files that are read together need the same columns."
         )
     return replace(chunk, frame=chunk.frame[matched].set_axis(first.names, axis=1))
 
@@ -106,7 +106,7 @@ def _parts(source: Any, name: str, chunk_rows: int) -> list[tuple[str, Iterable[
         source = source.tolist()
     elif isinstance(source, Iterable) and not isinstance(source, Mapping | bytes | set):
         source = list(source)
-    return [(label, object_tables(source, label, "in memory", chunk_rows))]
+    return [(label, object_tables(source, Origin(label, "in memory"), chunk_rows))]
 
 
 def _expand(pattern: str | os.PathLike[str]) -> list[Path]:

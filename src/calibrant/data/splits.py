@@ -12,7 +12,7 @@ _MOST_BINS = 10
 
 
 def group_ids(ids: Sequence[str], groups: Sequence[str] | None) -> np.ndarray:
-    """Number the sets of rows that equal ids or equal groups link, directly or not. A blank group links none."""
+    """Number the sets of rows linked by equal ids or equal groups. A blank group links nothing."""
     content = pd.factorize(np.array(ids, dtype=object))[0].astype(np.int64)
     if groups is None or not len(content):
         return content
@@ -26,8 +26,8 @@ def group_ids(ids: Sequence[str], groups: Sequence[str] | None) -> np.ndarray:
 def assign_folds(groups: np.ndarray, targets: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
     """Each row's fold, from 0. Groups stay whole, strata spread evenly, and no fold is empty.
 
-    Groups of several rows go first, largest first, each to the fold that has least of its strata. Single rows
-    then level each stratum. Ties go to the smallest fold. With fewer groups than folds, there are fewer folds.
+    Groups of several rows go first, largest first, each to the fold that has least of its strata. Single
+    rows then level each stratum. Ties go to the smallest fold. Too few groups give fewer folds.
     """
     rng = np.random.default_rng(seed)
     _, group, sizes = np.unique(groups, return_inverse=True, return_counts=True)

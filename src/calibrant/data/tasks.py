@@ -80,8 +80,14 @@ def _check_flags_have_an_order(table: Table, free: Sequence[str], labels: Sequen
 
 def _check_indices(table: Table, column: str, labels: Sequence[str]) -> None:
     vocabulary = Vocabulary(labels)
-    tokens = dict.fromkeys(token for row in read_tokens(table, column, vocabulary) for token in row or ())
-    words = [token for token in tokens if vocabulary.lookup(token) is None and not looks_numeric(token)]
+    tokens = dict.fromkeys(
+        t for row in dict.fromkeys(read_tokens(table, column, vocabulary)) for t in row or ()
+    )
+    words = [
+        token
+        for token in tokens
+        if as_index(token) is None and as_flag(token) is None and not looks_numeric(token)
+    ]
     if 2 * len(words) > len(tokens):
         raise _needs_names(table, len(labels), f"labels such as {shown(words[0])} cannot be matched to them")
 
@@ -125,8 +131,9 @@ def _one_output(
         raise _needs_names(table, 1, f"there is no telling which of {listed(values)} is the positive label")
     if declared is None and share(cells, looks_numeric) > 0.5:
         return regression
+    wanted = "two labels" if declared else "two labels or numbers"
     raise InputError(
-        f"{table.name}: a model with one output needs {'two labels' if declared else 'two labels or numbers'}, "
+        f"{table.name}: a model with one output needs {wanted}, "
         f"but column {column!r} holds {listed(values, 6)}. Check --label-column, --labels and --task."
     )
 

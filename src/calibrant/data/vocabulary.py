@@ -80,7 +80,7 @@ class Vocabulary:
     def resolve(self, tokens: Collection[str]) -> tuple[dict[str, int | None], str | None]:
         """Each distinct value of one column as a label index, and a doubt to warn about.
 
-        Names that are numbers, such as stars from 1 to 5, are read as names unless only indices fit every value.
+        Where names are numbers, such as stars from 1 to 5, names win unless only indices fit every value.
         """
         names = {token: self.by_name(token) for token in tokens}
         indices = {token: self.by_index(token) for token in tokens}
@@ -106,17 +106,19 @@ class Vocabulary:
 
     def unknown(self, token: str, place: str) -> InputError:
         folded = {fold(label): label for label in self.labels}
-        close = difflib.get_close_matches(fold(token), folded, n=1, cutoff=0.5)
+        close = difflib.get_close_matches(fold(token), folded, n=1)
         hint = f"Did you mean {folded[close[0]]!r}? " if close and as_number(token) is None else ""
         return InputError(
-            f"{place}: unknown label {shown(token)}. {hint}Use one of {listed(self.labels)}, or an index from 0 "
-            f"to {len(self.labels) - 1}. If the model's labels go by other names here, list them with --labels."
+            f"{place}: unknown label {shown(token)}. {hint}Use one of {listed(self.labels)}, "
+            f"or an index from 0 to {len(self.labels) - 1}. "
+            "If the model's labels go by other names here, list them with --labels."
         )
 
 
 def read_label_names(source: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
     """Names in the order of the model's outputs, from a list, or a file with one a line or a JSON list."""
-    origin, values = "The list of labels", source
+    origin = "The list of labels"
+    values: Any = source
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         lines = [line for line in TextFile.at(path).lines() if line.strip()]
@@ -124,7 +126,7 @@ def read_label_names(source: str | os.PathLike[str] | Sequence[str]) -> tuple[st
         origin, values = str(path), load_json(path) if is_json else lines
     if isinstance(values, str | dict | int | float | None) or any(isinstance(v, list | dict) for v in values):
         raise InputError(f'{origin} must be a list of names, such as ["negative", "positive"].')
-    names = tuple(as_text(value).strip() for value in values)  # type: ignore[union-attr]
+    names = tuple(as_text(value).strip() for value in values)
     if not names or "" in names:
         raise InputError(
             f"{origin} is empty or has a blank name. Give one name for each output of the model."

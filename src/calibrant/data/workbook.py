@@ -26,7 +26,7 @@ def read_workbook(path: Path, chunk_rows: int) -> Iterator[Table]:
             title = max(samples, key=lambda name: _promise(samples[name]))
             layout = find_layout(samples[title], str(path))
             rivals = [n for n in samples if n != title and _promise(samples[n]) == _promise(samples[title])]
-            warning = f"{path}: read sheet {title!r} and not {listed(rivals)}. To read another, move it to the front."
+            warning = f"{path}: read sheet {title!r}, not {listed(rivals)}. To read another, put it first."
             origin = Origin(
                 str(path),
                 f"xlsx, sheet {title!r}, {layout.describe('row')}",

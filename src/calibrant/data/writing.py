@@ -25,7 +25,7 @@ from calibrant.data.opening import format_suffix, is_gzipped
 
 Write = Callable[[pd.DataFrame], None]
 
-# After +, - or @: a function call, a link to a program, sheet or book, or only arithmetic on numbers and cells.
+# What runs after +, - or @: a function call, a link to a program or sheet, or arithmetic on cells.
 _ACTIVE = re.compile(r"\w\(|[A-Z]{2}\s+\(|\|.*!|!\$?[A-Za-z]{1,3}\$?\d", re.DOTALL)
 _ARITHMETIC = re.compile(r"(?:[-+*/^&%()=<>.:$\d\s]|[A-Za-z]{1,3}(?=\$?\d))+")
 _XML_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
