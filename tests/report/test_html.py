@@ -161,6 +161,7 @@ def test_evaluate_reports_drift_with_or_without_labels(labelled):
     assert "These rows differ from the validation rows." in document.text
     assert ("ranking" in document.ids) == labelled
     assert "cost" not in document.ids
+    assert labelled or "drift voids the target of 95% accuracy" in document.text
 
 
 def test_the_callers_matplotlib_settings_neither_matter_nor_change():

@@ -74,7 +74,9 @@ def _decisions(ranking: Ranking) -> Iterator[Headline]:
             right = (
                 "" if rule["accuracy"] is None else f"{percent(rule['accuracy'])} of those answers are right"
             )
-            yield Headline(percent(rule["answered"]), f"of rows are answered, to meet {goal}", right)
+            void = drift and drift["drifted"]
+            meaning = f"of rows are answered, {'but drift voids' if void else 'aiming at'} {goal}"
+            yield Headline(percent(rule["answered"]), meaning, right)
     if (rule := results.get("sets")) and rule["certified"] and rule["coverage"] is not None:
         holder = "intervals" if rule["kind"] == "intervals" else "label sets"
         meaning = f"of the true answers are inside the {holder}"
