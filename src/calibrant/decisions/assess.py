@@ -1,6 +1,22 @@
 """What the decision rules did on rows that they were not fitted on, as strict JSON."""
 
+import math
+from collections.abc import Mapping
 from typing import NotRequired, TypedDict
+
+from torch import Tensor
+
+from calibrant import metrics
+from calibrant.core.encoded import Encoded
+from calibrant.core.errors import InputError
+from calibrant.core.prediction import Prediction
+from calibrant.core.task import Task
+from calibrant.decisions.certify import independent_rows, percent
+from calibrant.decisions.drift import LEVEL, two_sample_test
+from calibrant.decisions.policy import Decisions, Policy
+from calibrant.decisions.sets import Sets, rows_for
+
+Scored = tuple[Encoded, Prediction]
 
 
 class AbstentionOutcome(TypedDict):
@@ -97,8 +113,114 @@ class DriftResult(TypedDict):
     drifted: bool
     level: float  # the chance of a false alarm
     p_value: float  # corrected for the number of tests
-    p_values: dict[str, float]  # uncorrected, for each of ood_score and confidence (variance, for regression)
+    p_values: dict[
+        str, float
+    ]  # uncorrected, for each of ood_score and confidence (prediction, for regression)
     distances: dict[str, float]  # the largest gap between the two distribution functions, from 0 to 1
     flagged: float | None  # the share flagged `ood`; None with no detector
     expected_flagged: float | None
     statement: str
+
+
+def assess_policy(policy: Policy, task: Task, test: Scored, shifts: Mapping[str, Scored]) -> PolicyResults:
+    """Each rule's promise, and its outcome on test and on every shift. Rows may have no targets."""
+    on_test = policy.apply(*test)
+    on_shifts = {name: policy.apply(*shift) for name, shift in shifts.items()}
+    results: PolicyResults = {}
+    if policy.abstention is not None:
+        certificate = policy.abstention.certificate
+        results["abstention"] = {
+            "target": certificate.min_accuracy,
+            **_answers(policy, task, test, on_test),
+            "confidence": certificate.confidence,
+            "certified": certificate.certified,
+            "score": policy.abstention.score,
+            "holdout_rows": certificate.rows,
+            "rows_needed": certificate.rows_needed,
+            "statement": certificate.statement,
+            "shifts": {name: _answers(policy, task, shifts[name], on_shifts[name]) for name in shifts},
+        }
+    if (sets := policy.sets) is not None:
+        results["sets"] = {
+            "target": sets.coverage,
+            **_coverage(sets, *test),
+            "kind": sets.kind,
+            "certified": sets.certified,
+            "holdout_rows": sets.rows,
+            "rows_needed": None if sets.certified else rows_for(sets.coverage),
+            "statement": sets.statement,
+            "shifts": {name: _coverage(sets, *shift) for name, shift in shifts.items()},
+        }
+    if (detector := policy.detector) is not None:
+        results["detector"] = {
+            "name": detector.name,
+            "reads": list(detector.reads),
+            "false_alarm": detector.false_alarm,
+            **_flags(on_test),
+            "certified": detector.certified,
+            "val_rows": detector.rows,
+            "rows_needed": detector.rows_needed,
+            "statement": detector.statement,
+            "shifts": {name: _flags(decisions) for name, decisions in on_shifts.items()},
+        }
+    return results
+
+
+def assess_drift(policy: Policy, encoded: Encoded, prediction: Prediction) -> DriftResult:
+    """Whether these rows differ from val, by a Kolmogorov-Smirnov test of each watched quantity (Bonferroni)."""
+    if not len(encoded):
+        raise InputError("There are no rows to test for drift. Give a file with at least one row.")
+    usual, values, flagged, expected = dict(policy.usual), policy.watched(prediction), None, None
+    if (detector := policy.detector) is not None:
+        usual["ood_score"], values["ood_score"] = detector.usual, detector.score(encoded)
+        if detector.certified:
+            flagged, expected = _share(detector.flags(values["ood_score"])), detector.false_alarm
+    rows = independent_rows(len(encoded), encoded.groups, seed=0)
+    tests = {name: two_sample_test(usual[name], values[name][rows]) for name in values}
+    p_value = min(1.0, len(tests) * min(p for _, p in tests.values()))
+    drifted = p_value <= LEVEL
+    shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
+    if drifted:
+        statement = (
+            f"These rows differ from the validation rows ({shown}), so the guarantees may not hold on them."
+        )
+    else:
+        statement = f"These rows show no drift from the validation rows ({shown})."
+    if flagged is not None and expected is not None:
+        statement += (
+            f" {flagged:.1%} are flagged as out of distribution, against {percent(expected)} expected."
+        )
+    return {
+        "rows": len(encoded),
+        "drifted": drifted,
+        "level": LEVEL,
+        "p_value": p_value,
+        "p_values": {name: p for name, (_, p) in tests.items()},
+        "distances": {name: distance for name, (distance, _) in tests.items()},
+        "flagged": flagged,
+        "expected_flagged": expected,
+        "statement": statement,
+    }
+
+
+def _share(values: Tensor) -> float:
+    return values.double().sum().item() / max(len(values), 1)
+
+
+def _answers(policy: Policy, task: Task, scored: Scored, decisions: Decisions) -> AbstentionOutcome:
+    assert decisions.abstain is not None
+    (rows, prediction), answered, accuracy = scored, ~decisions.abstain, None
+    if rows.targets is not None and answered.any():
+        accuracy = _share(metrics.correct(task, prediction, rows.targets, policy.thresholds)[answered])
+    return {"rows": len(rows), "answered": _share(answered), "accuracy": accuracy}
+
+
+def _coverage(sets: Sets, rows: Encoded, prediction: Prediction) -> SetsOutcome:
+    coverage = None if rows.targets is None else _share(sets.covered(prediction, rows.targets))
+    size = _share(sets.sizes(prediction))
+    return {"rows": len(rows), "coverage": coverage, "mean_size": size if math.isfinite(size) else None}
+
+
+def _flags(decisions: Decisions) -> DetectorOutcome:
+    assert decisions.ood is not None
+    return {"rows": len(decisions.ood), "flagged": _share(decisions.ood)}

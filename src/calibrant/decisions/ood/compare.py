@@ -1,0 +1,90 @@
+"""Every detector against sets of inputs that should be flagged."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from calibrant.core.encoded import Encoded
+from calibrant.core.task import Task
+from calibrant.decisions.assess import BestLayer, Detection, LayerResult, OodResults, Scored
+from calibrant.decisions.ood.aggregators import (
+    BASE_SCORES,
+    REPORT_ONLY_AGGREGATORS,
+    SAVABLE_AGGREGATORS,
+    aggregate,
+)
+from calibrant.decisions.ood.detector import LOGIT_SCORES, fit_base, logit_scoring
+from calibrant.decisions.ood.references import choose_references, layer_scores, views_of
+from calibrant.decisions.policy import Policy
+from calibrant.metrics import detection
+
+
+def assess_ood(
+    task: Task,
+    policy: Policy,
+    train: Encoded | None,
+    val: Encoded,
+    test: Scored,
+    ood: Mapping[str, Scored],
+    seed: int,
+) -> OodResults:
+    """How well each detector, and each layer alone, tells every set in `ood` from `test`."""
+    sets = [test, *ood.values()]
+    inputs, information = [rows for rows, _ in sets], [prediction.epistemic for _, prediction in sets]
+    scores: dict[str, Tensor] = {}
+    if policy.detector is not None:
+        scores["default"] = torch.cat([policy.detector.score(rows) for rows in inputs])
+    if task.kind != "regression":
+        scores |= {name: torch.cat([*map(logit_scoring(name, task), inputs)]) for name in LOGIT_SCORES}
+    if all(part is not None for part in information):
+        scores["mutual-information"] = torch.cat(cast(list[Tensor], information))
+    by_layer, aggregated = _layerwise(task, train, val, inputs, seed)
+    scores |= aggregated
+
+    results: OodResults = {"ood": {}, "ood_layers": {}}
+    inside, *outsides = torch.arange(sum(map(len, inputs))).split([len(rows) for rows in inputs])
+    for name, outside in zip(ood, outsides, strict=True):
+        found = {key: cast(Detection, detection(s[inside], s[outside])) for key, s in scores.items()}
+        if policy.detector is not None:
+            found["default"]["flagged"] = (
+                policy.detector.flags(scores["default"][outside]).double().mean().item()
+            )
+        results["ood"][name] = found
+        if by_layer:
+            auroc = {
+                base: [detection(s[inside], s[outside])["auroc"] for s in matrix.T]
+                for base, matrix in by_layer.items()
+            }
+            default = found["default"]["auroc"] if "default" in found else None
+            results["ood_layers"][name] = _against_hindsight(views_of(val), auroc, default)
+    return results
+
+
+def _layerwise(
+    task: Task, train: Encoded | None, val: Encoded, inputs: list[Encoded], seed: int
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Each base score at each layer, (rows, layers), and the detectors that are made of them, (rows,)."""
+    references = choose_references(task, train, val, seed)
+    if references is None:
+        return {}, {}
+    by_layer, aggregated = {}, {}
+    for base in BASE_SCORES:
+        fit = references.fit(views_of(val), partial(fit_base, base, seed))
+        raw = torch.cat([layer_scores(fit.scorers, rows, references.classifier) for rows in inputs])
+        by_layer[base] = (raw - fit.centre) / fit.scale
+        for name in (*SAVABLE_AGGREGATORS, *REPORT_ONLY_AGGREGATORS) if len(fit.scorers) > 1 else ("mean",):
+            aggregated[f"{base}-{name}"] = aggregate(name, fit.usual, by_layer[base], seed)
+    return by_layer, {"last-layer": by_layer["cosine"][:, -1], **aggregated}
+
+
+def _against_hindsight(
+    layers: list[str], auroc: dict[str, list[float]], default: float | None
+) -> LayerResult:
+    base = max(auroc, key=lambda name: max(auroc[name]))
+    top = max(auroc[base])
+    best = BestLayer(score=base, layer=layers[auroc[base].index(top)], auroc=top)
+    gap = None if default is None else top - default
+    return {"layers": layers, "auroc": auroc, "best": best, "default": default, "gap": gap}

@@ -1,0 +1,176 @@
+"""Conformal label sets and intervals, calibrated on holdout rows. Coverage holds on average over holdouts."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from calibrant.core.prediction import Prediction
+from calibrant.core.records import Record
+from calibrant.core.task import Task
+from calibrant.decisions.certify import percent
+
+
+def conformal_quantile(scores: Tensor, coverage: float) -> float | None:
+    """The ⌈(n + 1)·coverage⌉-th smallest of n scores, or None if there are too few.
+
+    A new exchangeable score is at or below it with probability at least `coverage`.
+    """
+    rank = math.ceil((len(scores) + 1) * _decimal(coverage))
+    return scores.kthvalue(rank).values.item() if rank <= len(scores) else None
+
+
+def rows_for(coverage: float) -> int:
+    """The fewest scores that have a conformal quantile."""
+    return math.ceil(_decimal(coverage) / (1 - _decimal(coverage)))
+
+
+def _decimal(share: float) -> Fraction:
+    """The number that the user meant, so that 0.9 / (1 − 0.9) is 9 and not a hair more."""
+    return Fraction(f"{share:.15g}")
+
+
+@dataclass(frozen=True)
+class Conformal(Record, ABC):
+    """`cutoff` was set on `rows` independent rows. It is None if they were too few: nothing is then ruled out."""
+
+    coverage: float
+    cutoff: float | None
+    rows: int
+
+    kind: ClassVar[str]
+    _promise: ClassVar[str]
+    _fallback: ClassVar[str] = "every set holds every label"
+
+    @property
+    def certified(self) -> bool:
+        return self.cutoff is not None
+
+    @abstractmethod
+    def covered(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        """The share of each row's truth that is covered."""
+
+    @abstractmethod
+    def sizes(self, prediction: Prediction) -> Tensor:
+        """Each row's number of labels, or the mean width of its intervals."""
+
+    @property
+    def statement(self) -> str:
+        if self.certified:
+            return (
+                f"{self._promise.format(percent(self.coverage))} This was calibrated on {self.rows:,} holdout "
+                "rows, and assumes that new rows come from the same distribution."
+            )
+        return (
+            f"Coverage of {percent(self.coverage)} needs at least {rows_for(self.coverage):,} holdout rows, but "
+            f"there are {self.rows:,}. Nothing is promised, and {self._fallback}."
+        )
+
+
+@dataclass(frozen=True)
+class LabelSets(Conformal, tag="label-sets"):
+    """Split conformal sets: the labels whose probability is at least the cutoff. A set may be empty."""
+
+    kind: ClassVar[str] = "labels"
+    _promise: ClassVar[str] = "On average, at least {} of the sets hold the true label."
+
+    def members(self, prediction: Prediction) -> Tensor:
+        """(rows, labels), with both labels of a binary task."""
+        return _label_probs(prediction) >= (self.cutoff or 0.0)
+
+    def covered(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        return _at_truth(self.members(prediction), targets).double()
+
+    def sizes(self, prediction: Prediction) -> Tensor:
+        return self.members(prediction).sum(1).double()
+
+
+@dataclass(frozen=True)
+class RecallSets(Conformal, tag="recall-sets"):
+    """Multi-label sets that bound the expected share of a row's true labels that is left out."""
+
+    kind: ClassVar[str] = "false-negatives"
+    _promise: ClassVar[str] = "On average, a set holds at least {} of its row's true labels."
+
+    def members(self, prediction: Prediction) -> Tensor:
+        return prediction.mean >= (self.cutoff or 0.0)
+
+    def covered(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        return 1 - (_label_weights(targets) * ~self.members(prediction)).sum(1)
+
+    def sizes(self, prediction: Prediction) -> Tensor:
+        return self.members(prediction).sum(1).double()
+
+
+@dataclass(frozen=True)
+class Intervals(Conformal, tag="intervals"):
+    """μ ± cutoff·σ. With several outputs, a row is covered only if all of them are."""
+
+    kind: ClassVar[str] = "intervals"
+    _promise: ClassVar[str] = "On average, the intervals hold the truth for at least {} of the rows."
+    _fallback: ClassVar[str] = "every interval is unbounded"
+
+    def bounds(self, prediction: Prediction) -> tuple[Tensor, Tensor]:
+        reach = _deviation(prediction) * (math.inf if self.cutoff is None else self.cutoff)
+        return prediction.mean - reach, prediction.mean + reach
+
+    def covered(self, prediction: Prediction, targets: Tensor) -> Tensor:
+        low, high = self.bounds(prediction)
+        return ((low <= targets) & (targets <= high)).all(1).double()
+
+    def sizes(self, prediction: Prediction) -> Tensor:
+        low, high = self.bounds(prediction)
+        return (high - low).mean(1)
+
+
+Sets = LabelSets | RecallSets | Intervals
+
+
+def fit_sets(task: Task, prediction: Prediction, targets: Tensor, coverage: float) -> Sets:
+    """Calibrate on these rows, which must be independent of each other and of the predictor's fit."""
+    rows = len(prediction)
+    if task.kind == "regression":
+        residuals = ((targets - prediction.mean).abs() / _deviation(prediction)).amax(1)
+        return Intervals(coverage, conformal_quantile(residuals, coverage), rows)
+    if task.kind == "multilabel":
+        return RecallSets(coverage, _recall_cutoff(prediction.mean, targets, coverage), rows)
+    quantile = conformal_quantile(-_at_truth(_label_probs(prediction), targets), coverage)
+    return LabelSets(coverage, None if quantile is None else -quantile, rows)
+
+
+def _recall_cutoff(probs: Tensor, targets: Tensor, coverage: float) -> float | None:
+    """Conformal risk control: the largest λ with (Σᵢ Lᵢ(λ) + 1) / (n + 1) ≤ 1 − coverage.
+
+    Lᵢ(λ) is the share of row i's true labels with probability below λ, and 0 if it has none.
+    """
+    budget = (len(probs) + 1) * (1 - _decimal(coverage)) - 1
+    if budget < 0:
+        return None
+    true = targets > 0.5
+    ranked, order = probs[true].sort()
+    lost = _label_weights(targets)[true][order].cumsum(0)
+    affordable = int((lost <= float(budget) + 1e-9).sum())
+    return ranked[affordable].item() if affordable < len(ranked) else 1.0
+
+
+def _label_weights(targets: Tensor) -> Tensor:
+    true = (targets > 0.5).double()
+    return true / true.sum(1, keepdim=True).clamp_min(1)
+
+
+def _label_probs(prediction: Prediction) -> Tensor:
+    probs = prediction.mean
+    return torch.cat([1 - probs, probs], 1) if probs.shape[1] == 1 else probs
+
+
+def _at_truth(values: Tensor, targets: Tensor) -> Tensor:
+    return values.gather(1, targets.long().reshape(-1, 1))[:, 0]
+
+
+def _deviation(prediction: Prediction) -> Tensor:
+    assert prediction.variance is not None
+    return prediction.variance.sqrt()
