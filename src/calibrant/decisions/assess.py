@@ -12,8 +12,8 @@ from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
 from calibrant.decisions.certify import independent_rows, percent
-from calibrant.decisions.drift import LEVEL, two_sample_test
-from calibrant.decisions.policy import Decisions, Policy
+from calibrant.decisions.drift import LEVEL, two_sample_test, watched
+from calibrant.decisions.policy import Decisions, Policy, mean_confidence
 from calibrant.decisions.sets import Sets, rows_for
 
 Scored = tuple[Encoded, Prediction]
@@ -119,6 +119,8 @@ class DriftResult(TypedDict):
     distances: dict[str, float]  # the largest gap between the two distribution functions, from 0 to 1
     flagged: float | None  # the share flagged `ood`; None with no detector
     expected_flagged: float | None
+    mean_confidence: float | None  # the predictor's; None for regression
+    expected_mean_confidence: float | None  # on val
     statement: str
 
 
@@ -170,7 +172,7 @@ def assess_drift(policy: Policy, encoded: Encoded, prediction: Prediction) -> Dr
     """Whether these rows differ from val, by a Kolmogorov-Smirnov test of each watched quantity (Bonferroni)."""
     if not len(encoded):
         raise InputError("There are no rows to test for drift. Give a file with at least one row.")
-    usual, values, flagged, expected = dict(policy.usual), policy.watched(prediction), None, None
+    usual, values, flagged, expected = dict(policy.usual), watched(policy.task, encoded.logits), None, None
     if (detector := policy.detector) is not None:
         usual["ood_score"], values["ood_score"] = detector.usual, detector.score(encoded)
         if detector.certified:
@@ -190,6 +192,9 @@ def assess_drift(policy: Policy, encoded: Encoded, prediction: Prediction) -> Dr
         statement += (
             f" {flagged:.1%} are flagged as out of distribution, against {percent(expected)} expected."
         )
+    confidence = mean_confidence(policy.task, prediction, policy.thresholds)
+    if confidence is not None:
+        statement += f" Their mean confidence is {confidence:.1%}, against {policy.mean_confidence:.1%}."
     return {
         "rows": len(encoded),
         "drifted": drifted,
@@ -199,6 +204,8 @@ def assess_drift(policy: Policy, encoded: Encoded, prediction: Prediction) -> Dr
         "distances": {name: distance for name, (distance, _) in tests.items()},
         "flagged": flagged,
         "expected_flagged": expected,
+        "mean_confidence": confidence,
+        "expected_mean_confidence": policy.mean_confidence,
         "statement": statement,
     }
 

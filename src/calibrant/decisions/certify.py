@@ -175,10 +175,10 @@ def _rows_needed(seen: _Rows, rows: int, risk: float, delta: float) -> int | Non
     fewest = math.ceil(math.log(delta) / math.log1p(-risk))
     answered, errors = seen.count(seen.candidates())
     judged = answered >= max(min(fewest, answered[-1] // 2), 1)
+    size = fewest if rows < fewest else math.ceil(1.25 * rows)  # after a near miss, a few more would not do
     if not judged.any():
-        return max(fewest, rows + 1)
+        return size
     coverage, rate = answered[judged] / len(seen.scores), errors[judged] / answered[judged]
-    size = max(fewest, rows + 1)
     while rate.min() < risk and size <= _MOST_ROWS:
         expected = np.floor(size * coverage)
         if stats.binom.cdf(_allowed_errors(expected, risk, delta), expected, rate).max() >= _PLANNED_POWER:

@@ -12,7 +12,7 @@ from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.decisions.abstention import Abstention, Judged, Signals, fit_abstention
 from calibrant.decisions.certify import independent_rows
-from calibrant.decisions.drift import reference_sample
+from calibrant.decisions.drift import reference_sample, watched
 from calibrant.decisions.ood.detector import Detector
 from calibrant.decisions.sets import Intervals, Sets, fit_sets
 from calibrant.decisions.targets import Targets
@@ -39,7 +39,10 @@ class Decisions:
 
 @dataclass(frozen=True)
 class Policy(Record, tag="policy"):
-    """`usual` holds a sample of val rows' values for each quantity that is watched for drift."""
+    """`usual` holds a sample of val rows' values for each quantity that is watched for drift.
+
+    `mean_confidence` is that of the val rows, and None for regression.
+    """
 
     task: Task
     thresholds: Tensor | None
@@ -47,6 +50,7 @@ class Policy(Record, tag="policy"):
     abstention: Abstention | None
     sets: Sets | None
     usual: dict[str, Tensor]
+    mean_confidence: float | None
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -77,12 +81,6 @@ class Policy(Record, tag="policy"):
             sets = self.sets.members(prediction)
         return Decisions(predicted, confidence, abstain, sets, low, high, ood_score, ood)
 
-    def watched(self, prediction: Prediction) -> dict[str, Tensor]:
-        """The part of a prediction that is compared with `usual`."""
-        if self.task.kind == "regression":
-            return {"prediction": prediction.mean.mean(1)}
-        return {"confidence": metrics.confidence(self.task, prediction, self.thresholds)}
-
 
 def fit_policy(
     task: Task,
@@ -97,12 +95,12 @@ def fit_policy(
 ) -> Policy:
     """Fix every choice on val, whose predictions are out of fold, then calibrate the guarantees on holdout."""
     targets.check(task)
+    thresholds = fit_thresholds(task, val_prediction, val.y, targets.thresholds)
+    distinct = val.logits[independent_rows(len(val), val.groups, seed)]
+    usual = {name: reference_sample(values, seed) for name, values in watched(task, distinct).items()}
     policy = Policy(
-        task, fit_thresholds(task, val_prediction, val.y, targets.thresholds), detector, None, None, {}
+        task, thresholds, detector, None, None, usual, mean_confidence(task, val_prediction, thresholds)
     )
-    distinct = val_prediction.take(independent_rows(len(val), val.groups, seed))
-    usual = {name: reference_sample(values, seed) for name, values in policy.watched(distinct).items()}
-    policy = replace(policy, usual=usual)
     if not targets.needs_holdout:
         return policy
     if holdout is None or holdout_prediction is None:
@@ -117,6 +115,12 @@ def fit_policy(
         sets = fit_sets(task, holdout_prediction.take(rows), holdout.y[rows], targets.set_coverage)
         policy = replace(policy, sets=sets)
     return policy
+
+
+def mean_confidence(task: Task, prediction: Prediction, thresholds: Tensor | None) -> float | None:
+    return (
+        None if task.kind == "regression" else metrics.confidence(task, prediction, thresholds).mean().item()
+    )
 
 
 def _judged(policy: Policy, rows: Encoded, prediction: Prediction) -> Judged:

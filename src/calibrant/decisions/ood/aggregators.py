@@ -18,7 +18,6 @@ _STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
     "median": lambda scores: scores.quantile(0.5, dim=1),
     "min": lambda scores: scores.amin(1),
     "max": lambda scores: scores.amax(1),
-    "soft-max": lambda scores: scores.logsumexp(1),
 }
 _NEIGHBOURS = 20
 

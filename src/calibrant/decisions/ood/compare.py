@@ -73,10 +73,14 @@ def _layerwise(
     by_layer, aggregated = {}, {}
     for base in BASE_SCORES:
         fit = references.fit(views_of(val), partial(fit_base, base, seed))
-        raw = torch.cat([layer_scores(fit.scorers, rows, references.classifier) for rows in inputs])
-        by_layer[base] = (raw - fit.centre) / fit.scale
+        raw = by_layer[base] = torch.cat(
+            [layer_scores(fit.scorers, rows, references.classifier) for rows in inputs]
+        )
         for name in (*SAVABLE_AGGREGATORS, *REPORT_ONLY_AGGREGATORS) if len(fit.scorers) > 1 else ("mean",):
-            aggregated[f"{base}-{name}"] = aggregate(name, fit.usual, by_layer[base], seed)
+            centre, scale = fit.standardisation(name)
+            aggregated[f"{base}-{name}"] = aggregate(
+                name, (fit.usual - centre) / scale, (raw - centre) / scale, seed
+            )
     return by_layer, {"last-layer": by_layer["cosine"][:, -1], **aggregated}
 
 

@@ -154,5 +154,6 @@ def _fit_scoring(name: str, references: References, seed: int) -> Layerwise:
     else:
         base, aggregator = ("cosine", "mean") if name == "last-layer" else name.split("-")
         fit = references.fit(views[-1:] if name == "last-layer" else views, partial(fit_base, base, seed))
-    combine = fit_scorer(aggregator, fit.usual, one_class(fit.usual), seed)
-    return Layerwise(fit.scorers, fit.centre, fit.scale, combine, references.classifier)
+    centre, scale = fit.standardisation(aggregator)
+    combine = fit_scorer(aggregator, (fit.usual - centre) / scale, one_class(fit.usual), seed)
+    return Layerwise(fit.scorers, centre, scale, combine, references.classifier)

@@ -1,37 +1,62 @@
 """The default score: the whitened cosine to the nearest of a bounded number of prototypes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from calibrant.decisions.ood.scores import Cosine, Whitening, class_means
+from calibrant.decisions.ood.scores import Cosine, Scorer, Whitening, class_means
 
 _BANK_VALUES = 5_000_000  # over all layers: 10 MB to store, and 10 MFLOP for each row scored
-_MOST_PROTOTYPES = 2_000
+_FEWEST_PROTOTYPES, _MOST_PROTOTYPES = 500, 2_000
 _SKETCH = 192
 _ROUNDS = 2
 _WHITENING_ROWS = 5_000
 _WHITENING_RANK = 96
+_LENGTH_TAIL = 0.001
 
 
-def fit_prototypes(views: Mapping[str, Tensor], classes: Tensor, seed: int) -> dict[str, Cosine]:
-    """Cluster the rows, which must be in random order, and keep each cluster's mean direction at each layer.
+@dataclass(frozen=True)
+class Prototypes(Scorer, tag="prototype-score"):
+    """−max over prototypes p of cos(W(z/‖z‖ − origin), p), plus how far log ‖z‖ lies outside [low, high].
 
-    Whitening by the covariance within classes, shrunk by its mean eigenvalue, damps the few directions along
-    which ordinary rows vary most.
+    W whitens by the covariance within classes, shrunk by its mean eigenvalue, which damps the few directions in
+    which ordinary rows vary most. The origin is half the references' mean: the whole mean separates near classes
+    best, and none of it separates styles best. The last term catches the extreme lengths that a cosine ignores.
     """
-    count = min(_MOST_PROTOTYPES, _BANK_VALUES // sum(states.shape[1] for states in views.values()))
-    clusters = _cluster(views, max(count, 1), seed)
+
+    origin: Tensor
+    whitening: Whitening
+    nearest: Cosine
+    low: float
+    high: float
+
+    def _score(self, states: Tensor, classes: Tensor) -> Tensor:
+        unit, log_length = _polar(states)
+        excess = (log_length - log_length.clamp(self.low, self.high)).abs()
+        return self.nearest._score(self.whitening(unit - self.origin), classes) + excess
+
+
+def fit_prototypes(views: Mapping[str, Tensor], classes: Tensor, seed: int) -> dict[str, Prototypes]:
+    """Cluster the rows, which must be in random order, and keep each cluster's mean direction at each layer."""
+    affordable = _BANK_VALUES // sum(states.shape[1] for states in views.values())
+    clusters = _cluster(views, min(max(affordable, _FEWEST_PROTOTYPES), _MOST_PROTOTYPES), seed)
     scorers = {}
     for name, states in views.items():
-        unit = F.normalize(states.float())
+        unit, log_length = _polar(states.float())
         _, residuals = class_means(unit[:_WHITENING_ROWS], classes[:_WHITENING_ROWS])
-        whitening = Whitening.fit(residuals, shrinkage=1.0, rank=_WHITENING_RANK)
-        means, _ = class_means(unit, clusters)
-        scorers[name] = Cosine(F.normalize(whitening(means)).half(), whitening)
+        whitening, origin = Whitening.fit(residuals, shrinkage=1.0, rank=_WHITENING_RANK), unit.mean(0) / 2
+        nearest = Cosine.fit(whitening(class_means(unit, clusters)[0] - origin))
+        low, high = log_length.quantile(torch.tensor([_LENGTH_TAIL, 1 - _LENGTH_TAIL])).tolist()
+        scorers[name] = Prototypes(origin, whitening, nearest, low, high)
     return scorers
+
+
+def _polar(states: Tensor) -> tuple[Tensor, Tensor]:
+    length = states.norm(dim=1).clamp_min(1e-12)
+    return states / length[:, None], length.log()
 
 
 def _cluster(views: Mapping[str, Tensor], count: int, seed: int) -> Tensor:

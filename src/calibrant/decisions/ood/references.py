@@ -51,12 +51,16 @@ FitScorers = Callable[[Mapping[str, Tensor], Tensor], Mapping[str, Scorer]]
 
 @dataclass(frozen=True)
 class LayerFit:
-    """`usual` holds the standardised scores, (rows, layers), of rows that their scorer had not seen."""
+    """`usual` holds the scores, (rows, layers), of references that their scorer had not seen."""
 
     scorers: dict[str, Scorer]
-    centre: Tensor
-    scale: Tensor
     usual: Tensor
+
+    def standardisation(self, aggregator: str) -> tuple[Tensor, Tensor]:
+        """Each layer's centre and scale. A cosine needs uncentred scores: centred ones point every way."""
+        scale, centre = torch.std_mean(self.usual, 0)
+        scale = torch.where(scale > 1e-6 * centre.abs(), scale, 1.0)  # a constant layer says nothing
+        return torch.zeros_like(centre) if aggregator == "cosine" else centre, scale
 
 
 @dataclass(frozen=True)
@@ -93,9 +97,7 @@ class References:
         else:
             scorers = fitted(torch.ones_like(first))
             usual = torch.cat([scores(fitted(self.folds != f), self.folds == f) for f in self.folds.unique()])
-        scale, centre = torch.std_mean(usual, 0)
-        scale = torch.where(scale > 1e-6 * centre.abs(), scale, 1.0)  # a constant layer says nothing
-        return LayerFit(scorers, centre, scale, (usual - centre) / scale)
+        return LayerFit(scorers, usual)
 
 
 def choose_references(task: Task, train: Encoded | None, val: Encoded, seed: int) -> References | None:

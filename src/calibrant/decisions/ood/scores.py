@@ -83,10 +83,9 @@ class Mahalanobis(Scorer, tag="mahalanobis-score"):
 
 @dataclass(frozen=True)
 class Cosine(Scorer, tag="cosine-score"):
-    """−max over references i of cos(z, zᵢ), after `whitening` if there is one. `bank` holds unit rows in float16."""
+    """−max over references i of cos(z, zᵢ). `bank` holds them as unit rows in float16."""
 
     bank: Tensor
-    whitening: Whitening | None = None
 
     @staticmethod
     def fit(states: Tensor) -> "Cosine":
@@ -97,8 +96,6 @@ class Cosine(Scorer, tag="cosine-score"):
         return F.normalize(self.bank.float()).T.contiguous()
 
     def _score(self, states: Tensor, classes: Tensor) -> Tensor:
-        if self.whitening is not None:
-            states = self.whitening(states)
         return -(F.normalize(states) @ self._columns).amax(1)
 
 
