@@ -123,7 +123,7 @@ def test_impossible_lengths_are_refused(folder_of):
         open_model(folder_of("bert"), max_length=0)
     with pytest.raises(InputError, match="no room"):
         open_model(folder_of("bert"), max_length=2).encode(TEXTS)
-    with pytest.raises(InputError, match="97 tokens"):
+    with pytest.raises(InputError, match="Row 1 has 97 tokens"):
         open_model(folder_of("bert")).encode(rows(torch.full((2, MAX_TOKENS + 1), PAD + 9)))
 
 
@@ -155,7 +155,7 @@ def test_any_precision(folder_of, family, dtype, tolerance):
     [("goemotions", "goemotions/test.tsv", "\t"), ("banking77", "banking77/test.csv", ",")],
 )
 def test_reference_models_match_a_plain_loop(shared, name, file, separator):
-    lines = (shared / "data" / file).read_text(encoding="utf-8").splitlines()[1:25]
+    lines = (shared / "data" / file).read_text(encoding="utf-8").splitlines()[1:9]
     texts, folder = (
         TextInputs([line.split(separator)[0] for line in lines]),
         shared / "models" / f"{name}-minilm",

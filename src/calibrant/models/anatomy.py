@@ -1,5 +1,6 @@
 """What a few rows reveal about a model: its head, its depths, its dropout and how it may be batched."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.models import dropout
-from calibrant.models.batching import Batch, TokenRows
+from calibrant.models.batching import Batch, Rows, TokenRows
 from calibrant.models.head import Head, NoHead, find_head, watching
 from calibrant.models.layers import Depths, Tap, pooling
 from calibrant.models.network import Network
@@ -26,7 +27,7 @@ class Anatomy:
             raise InputError("There are no rows to run the model on. Give at least one.")
         self._network = network
         self._rows = network.rows(sample.take(range(min(len(sample), _SAMPLE_ROWS))))
-        self._mates = list(self._rows.plan(network.budget))[-1][::-1][:3]  # the shortest, so the cheapest
+        self._mates = _batch_mates(self._rows)
         self.head: Head | None = None
         self.head_problem: str | None = None
         # A model that is random in eval mode is refused below, but must not move the global generator first.
@@ -132,6 +133,14 @@ class Anatomy:
             return 0.0
         rate, output = mode.last
         return float(rate) if torch.equal(output.flatten(), seen[0].flatten()) else 0.0
+
+
+def _batch_mates(rows: Rows) -> list[int]:
+    """Up to three rows that can share a batch. Of texts, the shortest, which cost least."""
+    plan = list(rows.plan(sys.maxsize))
+    if isinstance(rows, TokenRows):
+        return [row for batch in plan for row in batch][::-1][:3]
+    return max(plan, key=len)[:3]
 
 
 def agree(a: Tensor, b: Tensor, network: Network) -> bool:

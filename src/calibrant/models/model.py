@@ -125,7 +125,7 @@ class Model:
                 if cost is not None and self._still_holds(anatomy, shard, taps, parts):
                     advance(len(span))
                 else:
-                    cost = self._compute(anatomy, shard, taps, parts, advance)
+                    cost = self._compute(anatomy, shard, span.start, taps, parts, advance)
                     for name, part in parts.items():
                         check_finite(part, span, what, "logits" if name == LOGITS else "hidden states")
                     computed += len(span)
@@ -141,12 +141,13 @@ class Model:
         self,
         anatomy: Anatomy,
         shard: Inputs,
+        first: int,
         taps: Mapping[str, Tap],
         into: Mapping[str, Tensor],
         advance: Callable[[int], None],
     ) -> shards.Cost:
         network, start = self._network, time.perf_counter()
-        rows = network.rows(shard)
+        rows = network.rows(shard, first)
         for chosen in rows.plan(network.budget):
             index = torch.tensor(chosen)
             # Copying to the CPU waits for an accelerator, so the clock below is right there too.
@@ -172,7 +173,7 @@ class Model:
         with self._running(inputs) as anatomy, dropout_on(network.module):
             logits = torch.empty(passes, len(inputs), self.outputs, dtype=network.output_dtype)
             for span in _spans(len(inputs)):
-                rows = network.rows(inputs.take(span))
+                rows = network.rows(inputs.take(span), span.start)
                 for chosen in rows.plan(anatomy.dropout_budget):
                     index, batch = torch.tensor(chosen) + span.start, rows.batch(chosen)
                     for draw in range(passes):

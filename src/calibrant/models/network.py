@@ -42,7 +42,8 @@ class Network:
             self._pad_id = 0 if tokenizer is None else tokenizer.inner.pad_token_id or 0
         self._parameters = _parameters(self.module)
 
-    def rows(self, inputs: Inputs) -> Rows:
+    def rows(self, inputs: Inputs, first: int = 0) -> Rows:
+        """`first` is the index of the first of these rows in their split, for messages."""
         if isinstance(inputs, TextInputs):
             if self.tokenizer is None:
                 advice = "Pass tokenizer=, or give" if huggingface.reads_tokens(self.module) else "Give"
@@ -63,24 +64,24 @@ class Network:
                 f"{self.name} takes {main}, but the data has only {', '.join(named)}. Rename the entry."
             )
         inputs = replace(inputs, columns={key: c for key, c in named.items() if key in self._parameters})
-        return self._token_rows(inputs) if "input_ids" in named else ShapedRows(inputs)
+        return self._token_rows(inputs, first) if "input_ids" in named else ShapedRows(inputs)
 
-    def _token_rows(self, inputs: TensorInputs) -> Rows:
+    def _token_rows(self, inputs: TensorInputs, first: int) -> Rows:
         """Ids that the user padded, on either side, with that padding taken off."""
-        first = [column[0] for column in inputs.columns.values()]
+        sample = [column[0] for column in inputs.columns.values()]
         if inputs.columns["input_ids"][0].is_floating_point():
             raise InputError(
                 f"{self.name} takes token ids, but the data holds floats. Give texts or integer ids."
             )
-        if any(value.ndim != 1 or value.shape != first[0].shape for value in first):
+        if any(value.ndim != 1 or value.shape != sample[0].shape for value in sample):
             return ShapedRows(inputs)
         rows = [inputs.unpadded(row) for row in range(len(inputs))]
-        for row in rows:
+        for number, row in enumerate(rows, first + 1):
             if not len(row["input_ids"]):
-                raise InputError("A row has no tokens, or an attention mask of all zeros. Remove it.")
+                raise InputError(f"Row {number} has no tokens, or an attention mask of all zeros. Remove it.")
             if self.max_length is not None and len(row["input_ids"]) > self.max_length:
                 raise InputError(
-                    f"A row has {len(row['input_ids']):,} tokens, but the limit for {self.name} is "
+                    f"Row {number} has {len(row['input_ids']):,} tokens, but the limit for {self.name} is "
                     f"{self.max_length:,}. Tokenise with truncation, or give texts."
                 )
         columns = {name: [row[name].long().numpy() for row in rows] for name in inputs.columns}
@@ -138,8 +139,8 @@ class Network:
         return output.reshape(rows, -1)
 
 
-def _parameters(module: nn.Module) -> Mapping[str, inspect.Parameter]:
-    if isinstance(module, torch.jit.ScriptModule):
+def _parameters(module: Any) -> Mapping[str, inspect.Parameter]:
+    if hasattr(module.forward, "schema"):  # TorchScript
         names = [argument.name for argument in module.forward.schema.arguments[1:]]
         return {name: inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in names}
     return inspect.signature(module.forward).parameters
