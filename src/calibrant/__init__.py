@@ -1,1 +1,73 @@
-"""Find out how far to trust a trained model, and ship honest probabilities."""
+"""Find out how far to trust a trained model, and ship honest probabilities.
+
+The public API is `__all__` and nothing else. Names load on first use, so importing this does not import torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from calibrant.methods.registry import ENTRIES as _ENTRIES
+
+if TYPE_CHECKING:
+    from calibrant.api.answer import answer as answer
+    from calibrant.api.compare import compare as compare
+    from calibrant.api.compare import fit as fit
+    from calibrant.api.demo import demo as demo
+    from calibrant.api.listing import list_methods as list_methods
+    from calibrant.api.loading import evaluate as evaluate
+    from calibrant.api.loading import load as load
+    from calibrant.api.loading import predict as predict
+    from calibrant.api.predictor import Predictor as Predictor
+    from calibrant.api.results import Comparison as Comparison
+    from calibrant.api.results import Result as Result
+    from calibrant.core.errors import InputError as InputError
+    from calibrant.methods.passes.deep_ensemble import DeepEnsemble as DeepEnsemble
+    from calibrant.methods.passes.mc_dropout_full import MCDropoutFull as MCDropoutFull
+    from calibrant.methods.posterior.bootstrap import Bootstrap as Bootstrap
+    from calibrant.methods.posterior.head_ensemble import HeadEnsemble as HeadEnsemble
+    from calibrant.methods.posterior.hmc import HMC as HMC
+    from calibrant.methods.posterior.laplace import Laplace as Laplace
+    from calibrant.methods.posterior.mc_dropout import MCDropout as MCDropout
+    from calibrant.methods.posterior.sghmc import SGHMC as SGHMC
+    from calibrant.methods.posterior.sgld import SGLD as SGLD
+    from calibrant.methods.posterior.swag import SWAG as SWAG
+    from calibrant.methods.posterior.variational import Variational as Variational
+    from calibrant.methods.scaling.beta import Beta as Beta
+    from calibrant.methods.scaling.dirichlet import Dirichlet as Dirichlet
+    from calibrant.methods.scaling.map import MAP as MAP
+    from calibrant.methods.scaling.matrix import Matrix as Matrix
+    from calibrant.methods.scaling.mc_temperature import MCTemperature as MCTemperature
+    from calibrant.methods.scaling.platt import Platt as Platt
+    from calibrant.methods.scaling.quadratic import Quadratic as Quadratic
+    from calibrant.methods.scaling.temperature import Temperature as Temperature
+    from calibrant.methods.scaling.vector import Vector as Vector
+    from calibrant.methods.stack.method import Stack as Stack
+
+_EXPORTS = {
+    "Comparison": "calibrant.api.results",
+    "InputError": "calibrant.core.errors",
+    "Predictor": "calibrant.api.predictor",
+    "Result": "calibrant.api.results",
+    "answer": "calibrant.api.answer",
+    "compare": "calibrant.api.compare",
+    "demo": "calibrant.api.demo",
+    "evaluate": "calibrant.api.loading",
+    "fit": "calibrant.api.compare",
+    "list_methods": "calibrant.api.listing",
+    "load": "calibrant.api.loading",
+    "predict": "calibrant.api.loading",
+} | {entry.class_name: entry.module for entry in _ENTRIES.values()}
+
+__all__ = sorted(_EXPORTS)
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("calibrant")
+    if name not in _EXPORTS:
+        raise AttributeError(f"module 'calibrant' has no attribute {name!r}")
+    return getattr(importlib.import_module(_EXPORTS[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

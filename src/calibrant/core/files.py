@@ -1,5 +1,6 @@
 """Atomic writes, and the cache folder."""
 
+import hashlib
 import os
 import uuid
 from collections.abc import Iterator
@@ -26,3 +27,8 @@ def atomic(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

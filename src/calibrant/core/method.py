@@ -78,6 +78,9 @@ class SharedWork:
         self._used |= costs
         return value
 
+    def clear(self) -> None:
+        self._results.clear()
+
     def settle(self) -> float:
         """Seconds that the work used since the last call would have added, had none of it been shared."""
         saved = sum(self._used.values()) - self.spent

@@ -75,13 +75,20 @@ class Candidate:
         )
 
 
-def tune_sharpness(problem: Problem, candidates: Sequence[Candidate]) -> Tuner:
-    """For each set of folds, the candidate and scale with the lowest NLL there."""
+def best_candidate(
+    problem: Problem, candidates: Sequence[Candidate], folds: tuple[int, ...]
+) -> tuple[int, float]:
+    """The index of the candidate with the lowest NLL on these folds, and its sharpness."""
+    rows, start = problem.rows_of(folds), temperature_on(problem, folds)[0].sharpness
+    losses, sharpnesses = zip(*(candidate.search(rows, start) for candidate in candidates), strict=True)
+    index = losses.index(min(losses))
+    return index, sharpnesses[index]
 
+
+def tune_sharpness(problem: Problem, candidates: Sequence[Candidate]) -> Tuner:
     def tune(folds: tuple[int, ...]) -> Fit:
-        rows, start = problem.rows_of(folds), temperature_on(problem, folds)[0].sharpness
-        found = [candidate.search(rows, start) for candidate in candidates]
-        (_, sharpness), best = min(zip(found, candidates, strict=True), key=lambda pair: pair[0][0])
+        index, sharpness = best_candidate(problem, candidates, folds)
+        best = candidates[index]
         predictor = replace(best.predictor, sharpness=sharpness, likelihood=problem.likelihood_on(folds))
         return Fit(
             predictor,

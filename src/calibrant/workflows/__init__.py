@@ -1,0 +1,1 @@
+"""One module for each command, joining the parts and returning plain results."""

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,14 +12,18 @@ from calibrant.core.method import Fit, Method, Problem, Tuner
 from calibrant.core.settings import check_number
 from calibrant.methods.posterior.landscape import Landscape, Site
 from calibrant.methods.posterior.predictors import HeadDraws
-from calibrant.methods.sharpness import Candidate, tune_sharpness
+from calibrant.methods.sharpness import Candidate, best_candidate, tune_sharpness
+
+# Multiples of the evidence's prior precision. On a calibrated model NLL alone would drive it to infinity and
+# erase the epistemic part, so the ladder is short and a scale on the logits does the rest.
+_LADDER = (1, 8, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class HeadMethod(Method):
     """Approximates exp(−λ Σ loss) · N(W₀, I/τ), where λ is `tempering` and τ is `prior_precision`.
 
-    With a train split the posterior is fitted there once, and a scale on its logits is tuned on val. Without
+    With a train split the posterior is fitted there, and val tunes τ and a scale on the logits. Without
     one it is fitted on the val folds, whose rows the model never saw, and needs no scale.
     """
 
@@ -35,22 +40,39 @@ class HeadMethod(Method):
     def locate(self, problem: Problem, site: Site) -> Landscape:
         return site.at_mode(problem)
 
-    def candidates(self, problem: Problem, landscape: Landscape) -> list[Candidate]:
-        """The fits on train that val chooses between."""
-        return [Candidate(problem, self.described(landscape, problem))]
-
     def described(self, landscape: Landscape, problem: Problem) -> Fit:
         fit = self.approximate(landscape, problem.generator())
         diagnostics = {"prior_precision": landscape.energy.precision} | fit.diagnostics
         return replace(fit, diagnostics=diagnostics, warnings=landscape.warnings + fit.warnings)
 
     def prepare(self, problem: Problem) -> Tuner:
-        def landscape(folds: tuple[int, ...] | None) -> Landscape:
-            return self.locate(problem, Site(folds, self.prior_precision, self.tempering))
+        if problem.train is not None:
+            return self.prepare_on_train(problem, Site(None, self.prior_precision, self.tempering))
+        return lambda folds: self.described(
+            self.locate(problem, Site(folds, self.prior_precision, self.tempering)), problem
+        )
 
-        if problem.train is None:
-            return lambda folds: self.described(landscape(folds), problem)
-        return tune_sharpness(problem, self.candidates(problem, landscape(None)))
+    def ladder(self, landscape: Landscape) -> list[float]:
+        """The prior precisions that val chooses from."""
+        return [
+            landscape.energy.precision * step for step in (_LADDER if self.prior_precision is None else (1,))
+        ]
+
+    def prepare_on_train(self, problem: Problem, site: Site) -> Tuner:
+        """Choose the prior by its mode's NLL, which is cheap, and approximate only the posteriors chosen."""
+        sites = [replace(site, precision=precision) for precision in self.ladder(site.start(problem))]
+
+        def mode_of(rung: Site) -> Candidate:
+            return Candidate(problem, Fit(HeadDraws(problem.likelihood, 1.0, rung.mode(problem).point)))
+
+        @cache
+        def tuner_of(rung: Site) -> Tuner:
+            return tune_sharpness(
+                problem, [Candidate(problem, self.described(self.locate(problem, rung), problem))]
+            )
+
+        modes = [problem.shared.get((rung, "on val"), partial(mode_of, rung)) for rung in sites]
+        return lambda folds: tuner_of(sites[best_candidate(problem, modes, folds)[0]])(folds)
 
 
 def fit_of_draws(

@@ -1,17 +1,18 @@
 """The posterior that every head method approximates: its rows, prior, mode and curvature.
 
-With a train split the prior is centred on 0, since the trained head has already seen those rows. Without one
-it is centred on the temperature-scaled head, and the rows are folds of val. Either way the prior precision
-maximises the Laplace evidence unless it is given.
+The rows are train, or else folds of val. The prior is centred on the model's own head, temperature-scaled in
+the second case. On train that departs from the usual centre of 0: the trunk has memorised those rows, so a
+head refitted on them from nothing is worse on fresh rows than the trained one. The prior precision maximises
+the Laplace evidence unless it is given.
 """
 
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from calibrant.core.likelihood import Likelihood
 from calibrant.core.method import Problem, unconverged
+from calibrant.core.optimise import Minimum
 from calibrant.methods.posterior.curvature import (
     MEMORY_GIB,
     Curvature,
@@ -58,34 +59,40 @@ class Site:
         """The landscape around the model's own head."""
 
         def compute() -> Landscape:
-            energy, head = problem.shared.get(("rows", self.folds), lambda: self._rows(problem))
+            energy = problem.shared.get(("rows", self.folds), lambda: self._rows(problem))
+            head = energy.centre
             curvature = problem.shared.get(
                 ("curvature", self.folds, structure),
                 lambda: fit_curvature(structure, energy.likelihood, energy.design, energy.design @ head.T),
             )
             energy = replace(energy, tempering=self.tempering)
-            precision = self.precision or _evidence_precision(energy, head, curvature, self.folds is None)
+            precision = self.precision or _evidence_precision(energy, curvature, self.folds is None)
             return Landscape(replace(energy, precision=precision), head, curvature)
 
         return problem.shared.get((self, "head", structure), compute)
 
+    def start(self, problem: Problem) -> Landscape:
+        """`at_head`, in the most exact structure that fits."""
+        assert problem.head is not None
+        return self.at_head(problem, choose_structure("auto", problem.likelihood, *problem.head.shape))
+
+    def mode(self, problem: Problem) -> Minimum:
+        """The minimum, as (1, k, d)."""
+        start = self.start(problem)
+        return problem.shared.get(
+            (self, "mode"), lambda: start.energy.minimum(start.point[None], start.curvature)
+        )
+
     def at_mode(self, problem: Problem, structure: str | None = None) -> Landscape:
         """The landscape around the posterior's mode, by default in the structure that whitens it best."""
-        assert problem.head is not None
-        k, d = problem.head.shape
-        start = self.at_head(problem, choose_structure("auto", problem.likelihood, k, d))
-        structure = structure or self._whitening(problem.likelihood, k, d)
-
-        def compute() -> Landscape:
-            energy = start.energy
-            best = problem.shared.get(
-                (self, "mode"), lambda: energy.minimum(start.point[None], start.curvature)
-            )
-            mode = best.point[0]
-            curvature = fit_curvature(structure, energy.likelihood, energy.design, energy.design @ mode.T)
-            return Landscape(energy, mode, curvature, unconverged(best))
-
-        return problem.shared.get((self, "mode", structure), compute)
+        energy, best = self.start(problem).energy, self.mode(problem)
+        mode = best.point[0]
+        structure = structure or self._whitening(problem.likelihood, *mode.shape)
+        curvature = problem.shared.get(
+            (self, "mode", structure),
+            lambda: fit_curvature(structure, energy.likelihood, energy.design, energy.design @ mode.T),
+        )
+        return Landscape(energy, mode, curvature, unconverged(best))
 
     def _whitening(self, likelihood: Likelihood, k: int, d: int) -> str:
         """Per-class blocks bound the whitened Hessian by 2, which Kronecker factors do not.
@@ -96,7 +103,7 @@ class Site:
         worth_it = structure == "kronecker" and self.folds is None
         return "blocks" if worth_it and needed_gib("blocks", k, d) <= MEMORY_GIB else structure
 
-    def _rows(self, problem: Problem) -> tuple[Energy, Tensor]:
+    def _rows(self, problem: Problem) -> Energy:
         assert problem.head is not None
         if self.folds is None:
             assert problem.train is not None
@@ -109,18 +116,17 @@ class Site:
             head = problem.head * temperature_on(problem, self.folds)[0].sharpness
         design = working_precision(split.design(), len(head))
         head = head.to(design.dtype)
-        centre = torch.zeros_like(head) if self.folds is None else head
-        return Energy(likelihood, design, likelihood.dense(split.y, design @ head.T), centre, 1.0), head
+        return Energy(likelihood, design, likelihood.dense(split.y, design @ head.T), head, 1.0)
 
 
-def _evidence_precision(energy: Energy, head: Tensor, curvature: Curvature, trained: bool) -> float:
+def _evidence_precision(energy: Energy, curvature: Curvature, trained: bool) -> float:
     """The τ that maximises the Laplace evidence, on a grid with 20 points a decade.
 
-    For a head `trained` on these rows, log evidence = −τ‖W‖²/2 − ½ Σ ln(1 + λe/τ) + const. For a head that is
-    the prior's centre, with gradient g in the eigenbasis, the first term becomes ½ Σ g²/(λe + τ). The grid
+    For a head `trained` on these rows, log evidence = −τ‖W‖²/2 − ½ Σ ln(1 + λe/τ) + const. For one that has
+    not seen them, with gradient g in the eigenbasis, the first term becomes ½ Σ g²/(λe + τ). The grid
     ends at the largest eigenvalue, so that rows always have a say and the epistemic part never vanishes.
     """
-    eigenvalues = energy.tempering * curvature.eigenvalues.double()
+    head, eigenvalues = energy.centre, energy.tempering * curvature.eigenvalues.double()
     largest = max(eigenvalues.max().item(), 1e-12)
     pull = None if trained else curvature.rotate(energy(head[None])[1][0]).double().square()
     norm = head.double().square().sum()

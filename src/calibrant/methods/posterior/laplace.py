@@ -4,17 +4,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from calibrant.core.method import Fit, Problem
+from calibrant.core.method import Fit, Problem, Tuner
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
 from calibrant.methods.posterior.curvature import MEMORY_GIB, STRUCTURES, choose_structure
 from calibrant.methods.posterior.landscape import Landscape, Site
 from calibrant.methods.posterior.predictors import NOISE_DRAWS, GaussianHead
-from calibrant.methods.sharpness import Candidate, antithetic_normal
-
-# Multiples of the evidence's prior precision that val chooses from. On a calibrated model NLL alone would
-# drive it to infinity and erase the epistemic part, so the ladder is short and a logit scale does the rest.
-_LADDER = (1, 4, 16, 64)
+from calibrant.methods.sharpness import Candidate, antithetic_normal, tune_sharpness
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,19 +49,17 @@ class Laplace(HeadMethod):
         head = GaussianHead(energy.likelihood, 1.0, mean, curvature, energy.spectrum(curvature), noise)
         return Fit(head, {"curvature": structure})
 
-    def candidates(self, problem: Problem, landscape: Landscape) -> list[Candidate]:
-        energy, curvature = landscape.energy, landscape.curvature
-        ladder = _LADDER if self.prior_precision is None else (1,)
-        energies = [replace(energy, precision=energy.precision * step) for step in ladder]
-        fits = [self.described(replace(landscape, energy=rung), problem) for rung in energies]
+    def prepare_on_train(self, problem: Problem, site: Site) -> Tuner:
+        """One decomposition serves every prior, so each is scored with the predictive that ships."""
+        landscape = self.locate(problem, site)
+        energies = [replace(landscape.energy, precision=precision) for precision in self.ladder(landscape)]
+        fits = [self.described(replace(landscape, energy=energy), problem) for energy in energies]
         if self.predictive == "sampled":
-            return [Candidate(problem, fit) for fit in fits]
+            return tune_sharpness(problem, [Candidate(problem, fit) for fit in fits])
         design = problem.val.design().to(landscape.point.dtype)
-        spectra = torch.stack([rung.spectrum(curvature) for rung in energies])
-        mean, variances = (
-            design @ landscape.point.T,
-            curvature.variance(design, spectra, energy.likelihood.coupled),
+        spectra = torch.stack([energy.spectrum(landscape.curvature) for energy in energies])
+        variances = landscape.curvature.variance(design, spectra, problem.likelihood.coupled)
+        outputs = [torch.stack([design @ landscape.point.T, variance]) for variance in variances]
+        return tune_sharpness(
+            problem, [Candidate(problem, *pair) for pair in zip(fits, outputs, strict=True)]
         )
-        return [
-            Candidate(problem, fit, torch.stack([mean, v])) for fit, v in zip(fits, variances, strict=True)
-        ]

@@ -1,0 +1,120 @@
+"""`compare` and `fit`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from calibrant.api.arguments import PathLike, as_list
+from calibrant.api.predictor import Predictor
+from calibrant.api.progress import progress_bar
+from calibrant.api.results import Comparison, check_output
+from calibrant.data import Columns
+from calibrant.decisions import Targets
+from calibrant.workflows.choices import choice_of, choose_methods
+from calibrant.workflows.compare import run_compare
+from calibrant.workflows.fit import run_fit
+from calibrant.workflows.setup import Request
+
+
+def compare(
+    model: Any = None,
+    *,
+    val: Any,
+    train: Any = None,
+    test: Any = None,
+    holdout: Any = None,
+    shift: Mapping[str, Any] | None = None,
+    ood: Mapping[str, Any] | None = None,
+    label_map: PathLike | Mapping[str, Sequence[str]] | None = None,
+    scores: str | None = None,
+    methods: str | Sequence[Any] | Mapping[str, Any] | None = None,
+    config: PathLike | Mapping[str, Any] | None = None,
+    select: str | None = None,
+    keep_predictions: bool = False,
+    member: Any = None,
+    min_accuracy: float | None = None,
+    set_coverage: float | None = None,
+    confidence: float = 0.9,
+    false_alarm: float = 0.05,
+    thresholds: str = "f1",
+    detector: str = "default",
+    task: str | None = None,
+    labels: PathLike | Sequence[str] | None = None,
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    max_length: int | None = None,
+    layers: Sequence[str] | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+    out: PathLike | None = None,
+) -> Comparison:
+    """Run the model once, fit the methods, choose one by out-of-fold NLL on `val`, and score them all.
+
+    `model` is a Hugging Face name, folder or model, or any `nn.Module`; leave it out and set `scores` to
+    "logits" or "probs" for a model's saved outputs. Each split is a file, a glob, a DataFrame, a dataset, an
+    (inputs, labels) pair or a DataLoader. With `out`, the report, results and predictor are written there.
+    docs/api.md describes every argument.
+    """
+    request = _request(locals())
+    choices = choose_methods(methods, config, select, has_members=bool(request.member))
+    check_output(out, "compare", predictor=True)
+    with progress_bar() as progress:
+        result = Comparison(
+            *run_compare(request, choices, progress, select=select, keep_predictions=keep_predictions)
+        )
+    if out is not None:
+        result.save(out)
+    return result
+
+
+def fit(
+    model: Any,
+    method: Any,
+    *,
+    val: Any,
+    train: Any = None,
+    holdout: Any = None,
+    scores: str | None = None,
+    member: Any = None,
+    min_accuracy: float | None = None,
+    set_coverage: float | None = None,
+    confidence: float = 0.9,
+    false_alarm: float = 0.05,
+    thresholds: str = "f1",
+    detector: str = "default",
+    task: str | None = None,
+    labels: PathLike | Sequence[str] | None = None,
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    max_length: int | None = None,
+    layers: Sequence[str] | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+) -> Predictor:
+    """Fit one method, such as `calibrant.Laplace()` or "stack". The other arguments are those of `compare`.
+
+    No rows are kept back for testing. With `scores`, pass None as the model.
+    """
+    request = _request(locals())
+    choice = choice_of(method)
+    with progress_bar() as progress:
+        return Predictor(run_fit(request, choice, progress))
+
+
+def _request(given: Mapping[str, Any]) -> Request:
+    """Sort a public function's flat arguments into the records that the workflows take."""
+
+    def pick(kind: Any) -> dict[str, Any]:
+        return {f.name: given[f.name] for f in fields(kind) if given.get(f.name) is not None}
+
+    columns = Columns(**{f.name: given[f"{f.name}_column"] for f in fields(Columns)})
+    sorted_out = {"member": as_list(given["member"]), "columns": columns, "targets": Targets(**pick(Targets))}
+    return Request(**({"model": None, "val": None} | pick(Request) | sorted_out))

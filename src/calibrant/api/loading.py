@@ -1,0 +1,130 @@
+"""`load`, and the functions that take a saved predictor."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from calibrant.api.arguments import PathLike, as_list
+from calibrant.api.predictor import Predictor
+from calibrant.api.progress import progress_bar
+from calibrant.api.results import Result, check_output
+from calibrant.core.errors import InputError
+from calibrant.core.settings import check_count
+from calibrant.data import Columns, check_writable_format, table_writer
+from calibrant.storage.answer import AnswerPackage
+from calibrant.storage.folders import OutputFile
+from calibrant.storage.package import Package
+from calibrant.storage.records import predictor_folder, read_record
+from calibrant.workflows.answer_predict import DeployedAnswerer
+from calibrant.workflows.evaluate import run_evaluate
+from calibrant.workflows.predict import Deployed, LoadOptions, Service
+
+_OPENERS: dict[type, Callable[[Any, Path, LoadOptions], Service]] = {
+    Package: Deployed.open,
+    AnswerPackage: DeployedAnswerer.open,
+}
+
+
+def load(
+    path: PathLike,
+    *,
+    model: Any = None,
+    member: Any = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    device: str | None = None,
+) -> Predictor:
+    """Open a saved predictor, or the one in a command's output folder.
+
+    `model` takes weights that have moved, or the `nn.Module` that it was fitted on. Other weights are refused.
+    """
+    folder = predictor_folder(path)
+    record = read_record(folder)
+    if type(record) not in _OPENERS:
+        raise InputError(
+            f"{folder} holds a {record.tag!r} record, not a predictor. Give a predictor's folder."
+        )
+    options = LoadOptions(
+        model=model,
+        member=as_list(member),
+        tokenizer=tokenizer,
+        device=device,
+        trust_remote_code=trust_remote_code,
+    )
+    return Predictor(_OPENERS[type(record)](record, folder, options))
+
+
+def predict(
+    predictor: PathLike | Predictor,
+    data: Any,
+    *,
+    out: PathLike | None = None,
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    model: Any = None,
+    member: Any = None,
+    trust_remote_code: bool = False,
+    device: str | None = None,
+) -> pd.DataFrame | None:
+    """The rows of `data` with their predictions. With `out` they stream to that file, and None is returned."""
+    output = None if out is None else OutputFile(out)
+    if output is not None:
+        check_writable_format(output.path)
+    opened = _opened(
+        predictor, model=model, member=member, trust_remote_code=trust_remote_code, device=device
+    )
+    if output is None:
+        return opened.predict(data, text_column=text_column, text_pair_column=text_pair_column)
+    done = 0
+    with progress_bar() as progress, output.replace() as file, table_writer(file, output.path) as write:
+        for frame in opened._service.frames(data, Columns(text=text_column, text_pair=text_pair_column)):
+            write(frame)
+            progress("rows", done := done + len(frame), 0)
+    return None
+
+
+def evaluate(
+    predictor: PathLike | Predictor,
+    data: Any,
+    *,
+    out: PathLike | None = None,
+    label_map: PathLike | Mapping[str, Sequence[str]] | None = None,
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    model: Any = None,
+    member: Any = None,
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+) -> Result:
+    """Test `data` for drift and, if it has labels, score the predictor on it beside the model as it is."""
+    check_count("seed", seed, least=0)
+    check_output(out, "evaluate")
+    opened = _opened(
+        predictor, model=model, member=member, trust_remote_code=trust_remote_code, device=device
+    )
+    if not isinstance(opened._service, Deployed):
+        raise InputError(
+            f"evaluate takes a classifier or regressor, and this predictor's task is {opened.task}."
+        )
+    columns = Columns(text=text_column, text_pair=text_pair_column, label=label_column, group=group_column)
+    with progress_bar() as progress:
+        result = Result(run_evaluate(opened._service, data, columns, label_map, seed, progress))
+    if out is not None:
+        result.save(out)
+    return result
+
+
+def _opened(predictor: PathLike | Predictor, **options: Any) -> Predictor:
+    if not isinstance(predictor, Predictor):
+        return load(predictor, **options)
+    for name in ("model", "member", "device"):
+        if options[name] is not None:
+            raise InputError(
+                f"The predictor is already open, so {name} has no effect. Pass it to load instead."
+            )
+    return predictor

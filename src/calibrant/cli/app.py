@@ -1,0 +1,55 @@
+"""The command line, and its exit statuses."""
+
+import logging
+import sys
+from typing import Annotated
+
+import typer
+
+import calibrant
+from calibrant.cli import answer, compare, listing, saved
+from calibrant.cli.output import LogHandler, say
+from calibrant.core.errors import InputError
+
+app = typer.Typer(
+    help="Find out how far to trust a trained model, and ship honest probabilities.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(compare.demo)
+app.command()(compare.compare)
+app.command()(saved.predict)
+app.command()(saved.evaluate)
+app.command()(answer.answer)
+app.command()(listing.methods)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"calibrant {calibrant.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0 when done, 2 if the input is at fault, and 1 for anything else."""
+    log, handler = logging.getLogger("calibrant"), LogHandler()
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="calibrant")
+    except (InputError, OSError) as error:
+        say(f"Error: {error}", "red")
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    finally:
+        log.removeHandler(handler)

@@ -1,0 +1,43 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from calibrant.core.errors import InputError
+
+
+def option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def flag(name: str, text: str) -> Any:
+    return typer.Option(name, help=text)
+
+
+Out = Annotated[Path, option("DIR", "Folder for the report, the results and any predictor.")]
+Seed = Annotated[int, option("N", "Seed for splits, draws and intervals.")]
+Device = Annotated[
+    str | None, option("D", "cpu, cuda, cuda:1 or mps. The default is the best that is there.")
+]
+TextColumn = Annotated[str | None, option("C", "The text column, if it is not found.")]
+TextPairColumn = Annotated[str | None, option("C", "The column with the second text of a pair.")]
+LabelColumn = Annotated[str | None, option("C", "The label column, if it is not found.")]
+GroupColumn = Annotated[str | None, option("C", "Rows that share a value here are never split apart.")]
+LabelMap = Annotated[str | None, option("FILE", "JSON that maps each coarse label to the model's labels.")]
+Member = Annotated[list[str] | None, option("DIR", "Another trained model of a deep ensemble. Repeatable.")]
+TrustRemoteCode = Annotated[bool, flag("--trust-remote-code", "Run the code that comes with a model.")]
+
+
+def named(values: list[str] | None, name: str) -> dict[str, str]:
+    """Repeated NAME=FILE options."""
+    files: dict[str, str] = {}
+    for value in values or ():
+        label, _, file = value.partition("=")
+        if not (label and file):
+            raise InputError(f"{name} takes NAME=FILE, as in {name} tweets=tweets.csv, not {value!r}.")
+        if label in files:
+            raise InputError(f"{name} names {label!r} twice. Give each set its own name, or one glob.")
+        files[label] = file
+    return files

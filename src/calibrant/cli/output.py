@@ -1,0 +1,32 @@
+"""Text for the terminal. What users wrote is never markup, and never a control sequence."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.text import Text
+
+
+def say(message: str, style: str = "") -> None:
+    """One line on standard error."""
+    printable = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
+    Console(stderr=True).print(Text(printable, style), soft_wrap=True)
+
+
+class LogHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.WARNING:
+            say(f"Warning: {record.getMessage()}", "yellow")
+        else:
+            say(record.getMessage(), "dim")
+
+
+def show(results: dict[str, Any], out: Path) -> None:
+    """A command's summary on standard output, and where the rest is."""
+    from calibrant.report import summary
+
+    Console().print(summary(results))
+    say(f"Report: {out / 'report.html'}")
+    if (out / "predictor").is_dir():
+        say(f"Predictor: {out / 'predictor'}")

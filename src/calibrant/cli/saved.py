@@ -1,0 +1,50 @@
+"""`calibrant predict` and `calibrant evaluate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import calibrant
+from calibrant.cli import options as shared
+from calibrant.cli.options import option
+from calibrant.cli.output import say, show
+
+Saved = Annotated[str, typer.Argument(metavar="DIR", help="A predictor, or the --out folder that holds it.")]
+Data = Annotated[str, typer.Argument(metavar="FILE", help="A file of rows, or a glob of files.")]
+Model = Annotated[str | None, typer.Option("--model", metavar="MODEL", help="The model, if it has moved.")]
+
+
+def predict(
+    predictor: Saved,
+    data: Data,
+    out: Annotated[Path, option("FILE", "A .csv, .tsv, .json, .jsonl, .parquet or .xlsx file to write.")],
+    model: Model = None,
+    member: shared.Member = None,
+    text_column: shared.TextColumn = None,
+    text_pair_column: shared.TextPairColumn = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+    device: shared.Device = None,
+) -> None:
+    """Add predictions to the rows of a file of any length."""
+    calibrant.predict(**locals())
+    say(f"Predictions: {out}")
+
+
+def evaluate(
+    predictor: Saved,
+    data: Data,
+    out: shared.Out,
+    model: Model = None,
+    member: shared.Member = None,
+    label_map: shared.LabelMap = None,
+    text_column: shared.TextColumn = None,
+    text_pair_column: shared.TextPairColumn = None,
+    label_column: shared.LabelColumn = None,
+    group_column: shared.GroupColumn = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+    seed: shared.Seed = 0,
+    device: shared.Device = None,
+) -> None:
+    """Score a saved predictor on new rows, and test them for drift."""
+    show(calibrant.evaluate(**locals()).results, out)

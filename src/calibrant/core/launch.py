@@ -1,0 +1,13 @@
+"""What `accelerate launch` and `torchrun` tell a process, read without importing torch."""
+
+import os
+
+
+def is_launched() -> bool:
+    """Whether this process is one of several."""
+    return os.environ.get("WORLD_SIZE", "1") not in ("", "0", "1") and "RANK" in os.environ
+
+
+def is_follower() -> bool:
+    """Whether another process is the main one, which alone talks to the user."""
+    return is_launched() and os.environ["RANK"] != "0"

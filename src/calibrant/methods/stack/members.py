@@ -1,0 +1,159 @@
+"""The two kinds of member at each depth: linear probes and kernel votes."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from calibrant.core.encoded import Encoded, with_intercept
+from calibrant.core.records import Record
+from calibrant.methods.posterior.curvature import Kronecker, gram
+from calibrant.methods.posterior.energy import Energy
+from calibrant.methods.stack.families import Family
+
+PRECISIONS = (1000.0, 30.0)
+BANDWIDTHS = (0.025, 0.05, 0.1, 0.2)
+_MOST_COMPONENTS = 512
+_WHITENING_FLOOR = 0.1  # of the mean variance
+_SIMILARITIES_AT_ONCE = 2**19
+
+
+@dataclass(frozen=True)
+class Probe(Record, tag="probe"):
+    """Ridge regression on the components, with a Kronecker Laplace posterior.
+
+    The components are uncorrelated, so only the output factor needs a basis: a logit's variance is linear in
+    their squares, with the coefficients `variances`.
+    """
+
+    weights: Tensor  # (k, components + 1)
+    variances: Tensor  # (k, components + 1)
+
+
+@dataclass(frozen=True)
+class Bank(Record, tag="bank"):
+    """Labelled rows as unit vectors in the leading whitened components. They vote with softmax(cosine/h)."""
+
+    whitening: Tensor
+    keys: Tensor  # (rows, dimensions), float16
+    moments: Tensor  # (rows, width)
+    prior: Tensor
+
+    @cached_property
+    def _operands(self) -> tuple[Tensor, Tensor]:
+        return self.keys.float().T.contiguous(), with_intercept(self.moments.float())
+
+    def votes(self, components: Tensor, bandwidths: tuple[float, ...]) -> Tensor:
+        """(bandwidths, rows, width) weighted means of the bank's moments."""
+        keys, moments = self._operands
+        queries, parts = unit_vectors(components, self.whitening), []
+        for chunk in queries.split(max(16, _SIMILARITIES_AT_ONCE // len(moments))):
+            similarity = chunk @ keys
+            similarity -= similarity.amax(1, keepdim=True)
+            # The clamp avoids subnormal weights, which are slow and change nothing.
+            parts.append(torch.stack([(similarity / h).clamp_min_(-50).exp_() @ moments for h in bandwidths]))
+        sums = torch.cat(parts, 1)
+        return sums[..., :-1] / sums[..., -1:]
+
+
+def unit_vectors(components: Tensor, whitening: Tensor) -> Tensor:
+    return F.normalize(components[:, : len(whitening)] * whitening)
+
+
+@dataclass(frozen=True)
+class Depth(Record, tag="depth"):
+    """The members that read one layer, or the head's input if `layer` is None: its probes, then its votes."""
+
+    layer: str | None
+    centre: Tensor
+    projection: Tensor  # onto the principal components of the standardised states, largest first
+    probes: tuple[Probe, ...]
+    bank: Bank | None
+    bandwidths: tuple[float, ...]
+
+    @property
+    def kinds(self) -> list[str]:
+        return ["probe"] * len(self.probes) + ["vote"] * len(self.bandwidths)
+
+    def opinions(self, rows: Encoded, family: Family) -> tuple[Tensor, Tensor]:
+        """(members, rows, width) natural parameters, and the standard deviations of the probes' among them."""
+        components = (states_at(rows, self.layer) - self.centre) @ self.projection
+        design = with_intercept(components)
+        probed = [family.of_probe(design @ p.weights.T, design.square() @ p.variances.T) for p in self.probes]
+        members = [natural for natural, _ in probed]
+        if self.bank is not None:
+            members += family.of_vote(self.bank.votes(components, self.bandwidths), self.bank.prior)
+        spreads = [spread for _, spread in probed] + [torch.zeros_like(members[0])] * len(self.bandwidths)
+        return torch.stack(members), torch.stack(spreads)
+
+    def only(self, kept: list[bool]) -> "Depth":
+        """Without the members that are not kept, nor what only they need."""
+        probes = tuple(probe for probe, keep in zip(self.probes, kept, strict=False) if keep)
+        bandwidths = tuple(
+            h for h, keep in zip(self.bandwidths, kept[len(self.probes) :], strict=True) if keep
+        )
+        bank = self.bank if bandwidths else None
+        projection = self.projection if probes or bank is None else self.projection[:, : len(bank.whitening)]
+        return replace(self, projection=projection, probes=probes, bank=bank, bandwidths=bandwidths)
+
+
+def states_at(rows: Encoded, layer: str | None) -> Tensor:
+    states = rows.features if layer is None else rows.layers[layer]
+    assert states is not None
+    return states.float()
+
+
+def fit_depth(
+    layer: str | None, states: Tensor, coded: Tensor, family: Family, bank: Tensor, dimensions: int
+) -> Depth:
+    """`bank` holds the indices of the rows that vote."""
+    scale, centre = torch.std_mean(states, 0, correction=0)
+    scale = scale + 1e-3 * scale.mean() + 1e-12
+    variances, basis = _principal_axes((states - centre) / scale)
+    projection = basis / scale[:, None]
+    components = (states - centre) @ projection
+    whitening = (variances[:dimensions] + _WHITENING_FLOOR * variances.sum() / len(scale) + 1e-12).rsqrt()
+    keys = unit_vectors(components[bank], whitening).half()
+    moments = family.moments(coded[bank])
+    stored = moments.bool() if ((moments == 0) | (moments == 1)).all() else moments
+    probes = _fit_probes(with_intercept(components), variances, coded, family)
+    return Depth(
+        layer, centre, projection, probes, Bank(whitening, keys, stored, family.prior(coded)), BANDWIDTHS
+    )
+
+
+def _principal_axes(states: Tensor) -> tuple[Tensor, Tensor]:
+    """Variances and axes, largest first, from the smaller of the two Gram matrices."""
+    n, d = states.shape
+    values, vectors = torch.linalg.eigh(gram(states if n >= d else states.T))
+    count = max(1, min(_MOST_COMPONENTS, int((values > 1e-6 * values[-1]).sum())))
+    values, vectors = values.flip(0)[:count].clamp_min(1e-12), vectors.flip(1)[:, :count]
+    if n < d:
+        vectors = states.double().T @ vectors / values.sqrt()
+    return (values / n).float(), vectors.float()
+
+
+def _fit_probes(design: Tensor, variances: Tensor, coded: Tensor, family: Family) -> tuple[Probe, ...]:
+    """From the strongest prior to the weakest, each fit starting where the last ended."""
+    likelihood, identity = family.likelihood, torch.eye(design.shape[1])
+    centre = design.new_zeros(coded.shape[1], design.shape[1])
+    centre[:, -1] = family.intercept(coded)
+
+    def curvature_at(weights: Tensor) -> Kronecker:
+        values, basis = torch.linalg.eigh(likelihood.hessian_sum(design @ weights.T).double())
+        return Kronecker(
+            torch.outer(values.clamp_min(0).float(), F.pad(variances, (0, 1), value=1)),
+            basis.float(),
+            identity,
+        )
+
+    probes, weights, curvature = [], centre, curvature_at(centre)
+    for precision in PRECISIONS:
+        energy = Energy(likelihood, design, coded, centre, precision)
+        weights = energy.minimum(weights[None], curvature, tolerance=1e-5 * len(design)).point[0]
+        curvature = curvature_at(weights)
+        basis = curvature.output_basis - (curvature.output_basis.mean(0) if likelihood.coupled else 0)
+        probes.append(Probe(weights, basis.square() @ energy.spectrum(curvature)))
+    return tuple(probes)

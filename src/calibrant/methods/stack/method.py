@@ -1,0 +1,157 @@
+"""The stack, which extends layer-stack temperature scaling (Khalifa et al. 2022)."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from calibrant.core.encoded import Encoded, Runner
+from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner, without
+from calibrant.core.prediction import Prediction
+from calibrant.core.settings import check_count
+from calibrant.methods.scaling.temperature import temperature_on
+from calibrant.methods.sharpness import antithetic_normal
+from calibrant.methods.stack.families import Family, family_of
+from calibrant.methods.stack.members import Depth, fit_depth, states_at
+from calibrant.methods.stack.pool import fit_pool
+
+_DRAWS = 16
+_VALUES_AT_ONCE = 2**15
+
+
+@dataclass(frozen=True)
+class Pooled(Predictor, tag="stack"):
+    """Σ w_m z_m over the model and then each depth's members.
+
+    The epistemic part comes from fixed draws of the pool's weights and of the probes' logits.
+    """
+
+    family: Family
+    depths: tuple[Depth, ...]
+    weights: Tensor  # (members,)
+    weight_draws: Tensor  # (draws, members)
+    noise: Tensor  # (draws, width)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(depth.layer for depth in self.depths if depth.layer is not None)
+
+    def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
+        size = max(1, _VALUES_AT_ONCE // rows.logits.shape[1])
+        parts = (rows.take(slice(start, start + size)) for start in range(0, len(rows), size))
+        return Prediction.concat([self.pool(*opinions(self.family, self.depths, part)) for part in parts])
+
+    def pool(self, members: Tensor, spreads: Tensor) -> Prediction:
+        spread = torch.tensordot(self.weights.square(), spreads.double().square(), 1).sqrt()
+        draws = torch.tensordot(self.weight_draws, members.double(), 1) + spread * self.noise[:, None]
+        return self.family.prediction(torch.tensordot(self.weights, members.double(), 1), draws)
+
+
+def opinions(family: Family, depths: tuple[Depth, ...], rows: Encoded) -> tuple[Tensor, Tensor]:
+    """Every member's natural parameters and their standard deviations, the model's first."""
+    model = family.of_model(rows.logits)[None]
+    members, spreads = zip(
+        (model, torch.zeros_like(model)), *(d.opinions(rows, family) for d in depths), strict=True
+    )
+    return torch.cat(members), torch.cat(spreads)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stack(Method):
+    """Pool the model's output with a probe and a kernel vote at each of `depths` layers, and at the head's input.
+
+    The members are fitted on train and the weights on val. With no train split the members are fitted on val
+    too, and the weights on their out-of-fold predictions. A vote's bank holds at most `bank_size` labelled
+    rows in `bank_dimensions` dimensions, and is saved with the predictor.
+    """
+
+    depths: int = 3
+    bank_size: int = 10_000
+    bank_dimensions: int = 128
+
+    def __post_init__(self) -> None:
+        for name in ("depths", "bank_size", "bank_dimensions"):
+            check_count(name, getattr(self, name))
+
+    def _layers(self, rows: Encoded) -> list[str | None]:
+        """Evenly spaced, ending with the last. The head's input is left out if a layer already is it."""
+        names = list(rows.layers)
+        count = min(self.depths, len(names))
+        chosen: list[str | None] = [
+            names[-1 - (len(names) * step) // count] for step in reversed(range(count))
+        ]
+        if rows.features is not None and not any(
+            torch.equal(states_at(rows, n), rows.features.float()) for n in chosen
+        ):
+            chosen.append(None)
+        return chosen
+
+    def prepare(self, problem: Problem) -> Tuner:
+        val, train = problem.val, problem.train
+        family, layers = family_of(problem.likelihood, (train or val).logits), self._layers(val)
+        like = val.logits.float()
+        coded = family.code(val.y, like)
+
+        @cache
+        def members_on(folds: tuple[int, ...] | None) -> tuple[Depth, ...]:
+            rows = train if folds is None else val.take(problem.rows_of(folds))
+            assert rows is not None
+            bank = torch.randperm(len(rows), generator=problem.generator())[: self.bank_size]
+            targets = family.code(rows.y, like)
+            return tuple(
+                fit_depth(layer, states_at(rows, layer), targets, family, bank, self.bank_dimensions)
+                for layer in layers
+            )
+
+        @cache
+        def opinions_on(fold: int, fitted_on: tuple[int, ...] | None) -> tuple[Tensor, Tensor]:
+            return opinions(family, members_on(fitted_on), val.take(problem.rows_of((fold,))))
+
+        def tune(folds: tuple[int, ...]) -> Fit:
+            if train is None and len(folds) < 2:
+                return Fit(temperature_on(problem, folds)[0])
+            fitted_on = None if train else folds
+            members = torch.cat(
+                [opinions_on(fold, fitted_on and without(folds, fold))[0] for fold in folds], 1
+            )
+            targets = torch.cat([coded[problem.rows_of((fold,))] for fold in folds])
+            return _weigh(family, members_on(fitted_on), members, targets, problem.generator())
+
+        return tune
+
+
+def _weigh(
+    family: Family, depths: tuple[Depth, ...], members: Tensor, coded: Tensor, generator: torch.Generator
+) -> Fit:
+    """Pool all members, keep the heaviest probe and vote of each depth, and pool those."""
+    names = [("model", "model"), *((d.layer or "features", kind) for d in depths for kind in d.kinds)]
+    units = family.units(members, coded)
+    sizes = fit_pool(family, members, coded)[0] * units
+    heaviest = {
+        name: max((i for i, n in enumerate(names) if n == name), key=lambda i: sizes[i].item())
+        for name in names
+    }
+    kept = [i for i in heaviest.values() if i == 0 or sizes[i] > 0]
+    weights, hessian = fit_pool(family, members[kept], coded)
+
+    values, axes = torch.linalg.eigh(hessian / torch.outer(units[kept], units[kept]))
+    root = axes * values.clamp_min(1).rsqrt() @ axes.T / units[kept]
+    draws = (weights + antithetic_normal(_DRAWS, weights.shape, generator, weights) @ root).abs()
+    noise = antithetic_normal(_DRAWS, members.shape[2:], generator, weights)
+    flags = (i in kept for i in range(1, len(names)))
+    pruned = (depth.only([next(flags) for _ in depth.kinds]) for depth in depths)
+    predictor = Pooled(family, tuple(depth for depth in pruned if depth.kinds), weights, draws, noise)
+
+    shares = dict(
+        zip(
+            kept,
+            (weights * units[kept] / (weights * units[kept]).sum().clamp_min(1e-12)).tolist(),
+            strict=True,
+        )
+    )
+    listed: list[dict[str, Any]] = [
+        {"layer": layer, "kind": kind, "weight": shares.get(i, 0.0)} for (layer, kind), i in heaviest.items()
+    ]
+    return Fit(predictor, {"members": listed})

@@ -1,0 +1,42 @@
+"""What a saved predictor holds."""
+
+from dataclasses import dataclass
+
+from calibrant.core.method import Predictor
+from calibrant.core.records import Record
+from calibrant.core.task import Task
+from calibrant.data import Columns, ScoreKind
+from calibrant.decisions import Policy
+
+
+@dataclass(frozen=True)
+class ModelReference(Record, tag="model-reference"):
+    """Where a model is, and the fingerprints that it must have.
+
+    `source` is a hub name or an absolute folder, a folder inside the predictor's if `included`, or None for a
+    module that was only ever in memory.
+    """
+
+    name: str
+    source: str | None
+    included: bool
+    fingerprint: str
+    tokenizer_fingerprint: str | None
+    max_length: int | None
+
+
+@dataclass(frozen=True)
+class Package(Record, tag="package"):
+    """A fitted method with its decision rules. `baseline` is the model as it is, for `evaluate` to compare with.
+
+    `models` holds the model and then any ensemble members. It is empty if the inputs are `scores`.
+    """
+
+    task: Task
+    method: str
+    predictor: Predictor
+    baseline: Predictor
+    policy: Policy
+    columns: Columns
+    scores: ScoreKind | None
+    models: tuple[ModelReference, ...]

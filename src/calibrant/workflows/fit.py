@@ -1,0 +1,71 @@
+"""Fit one method, and wrap any fitted method with its decision rules."""
+
+import logging
+from dataclasses import replace
+from functools import cached_property
+
+from calibrant.core.encoded import Progress
+from calibrant.core.errors import NotApplicable
+from calibrant.decisions import Detector, fit_detector, fit_policy
+from calibrant.methods.crossfit import CrossFit, cross_fit
+from calibrant.methods.registry import BASELINE
+from calibrant.storage.package import Package
+from calibrant.workflows.choices import Choice, choice_of
+from calibrant.workflows.predict import Deployed
+from calibrant.workflows.references import reference_to
+from calibrant.workflows.setup import Request, Setup, check, encode
+
+log = logging.getLogger("calibrant")
+
+
+class Deployer:
+    """The detector does not depend on the method, so all of a run's predictors share one."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+
+    @cached_property
+    def detector(self) -> Detector | None:
+        problem, checked = self.setup.problem, self.setup.checked
+        return fit_detector(
+            checked.encoder.task, problem.train, problem.val, checked.request.targets, problem.seed
+        )
+
+    def deploy(self, name: str, fitted: CrossFit) -> Deployed:
+        problem, checked, predictor = self.setup.problem, self.setup.checked, fitted.fit.predictor
+        encoder, holdout = checked.encoder, self.setup.parts.get("holdout")
+        policy = fit_policy(
+            encoder.task,
+            checked.request.targets,
+            detector=self.detector,
+            val=problem.val,
+            val_prediction=fitted.out_of_fold,
+            holdout=holdout,
+            holdout_prediction=None if holdout is None else predictor.predict(holdout, problem.runner),
+            seed=problem.seed,
+        )
+        if not predictor.reads_members:
+            encoder = replace(encoder, models=encoder.models[:1])
+        package = Package(
+            encoder.task,
+            name,
+            predictor,
+            choice_of(BASELINE).method.fit(problem),
+            policy,
+            checked.splits["val"].rows.columns,
+            checked.request.scores,
+            tuple(map(reference_to, encoder.models)),
+        )
+        return Deployed(package, encoder)
+
+
+def run_fit(request: Request, choice: Choice, progress: Progress) -> Deployed:
+    checked = check(request, needs_test=False)
+    if obstacle := choice.obstacle(checked.encoder):
+        raise NotApplicable(f"{choice.entry.name} does not apply here. {obstacle}")
+    setup = encode(checked, progress)
+    fitted = cross_fit(choice.method, setup.problem)
+    deployed = Deployer(setup).deploy(choice.entry.name, fitted)
+    for warning in (*setup.warnings, *fitted.fit.warnings, *deployed.package.policy.warnings):
+        log.warning(warning)
+    return deployed

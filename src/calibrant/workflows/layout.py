@@ -1,0 +1,117 @@
+"""Decide which rows play which part, before anything is encoded."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from calibrant.core.errors import InputError
+from calibrant.core.task import Task
+from calibrant.data import assign_folds, group_ids, overlap_warnings
+from calibrant.workflows.reading import Split
+
+FOLDS = 5
+FIXED_ROLES = ("train", "val", "holdout", "test")
+
+
+@dataclass(frozen=True)
+class Part:
+    """The `rows` of the split named `source` that have this role, and which of them belong together."""
+
+    role: str
+    source: str
+    rows: np.ndarray
+    groups: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def where(self, chosen: np.ndarray, role: str | None = None) -> "Part":
+        return replace(self, role=role or self.role, rows=self.rows[chosen], groups=self.groups[chosen])
+
+
+@dataclass(frozen=True)
+class Layout:
+    parts: dict[str, Part]
+    folds: np.ndarray
+    notes: list[str]
+    warnings: list[str]
+
+
+def lay_out(
+    task: Task, splits: Mapping[str, Split], roles: Mapping[str, str], *, test: bool, holdout: bool, seed: int
+) -> Layout:
+    """`test` and `holdout` say whether those parts are needed. If so and not given, they come out of val."""
+    ids = {name: np.array(split.ids(), dtype=object) for name, split in splits.items()}
+    parts = {
+        name: Part(roles[name], name, np.arange(len(split)), group_ids(list(ids[name]), split.rows.groups))
+        for name, split in splits.items()
+    }
+    notes, warnings = [], overlap_warnings({name: list(values) for name, values in ids.items()})
+    targets = splits["val"].rows.targets
+    assert targets is not None
+
+    def deal(count: int) -> np.ndarray:
+        folds = assign_folds(parts["val"].groups, targets[parts["val"].rows], count, seed)
+        if folds.max() == 0:
+            raise InputError(
+                f"The val split has too few distinct rows or groups: {len(splits['val']):,} rows must serve as "
+                f"{' and '.join(wanted)}. Give more rows; a few hundred are a good start."
+            )
+        return folds
+
+    wanted = [
+        "val",
+        *(name for name, needed in (("test", test), ("holdout", holdout)) if needed and name not in parts),
+    ]
+    for name in wanted[1:]:
+        taken = deal(3 if name == "test" else 2) == 0
+        parts[name], parts["val"] = parts["val"].where(taken, name), parts["val"].where(~taken)
+        notes.append(f"No {name} split was given, so {len(parts[name]):,} rows of val serve as one.")
+
+    def seen(name: str, *others: str) -> np.ndarray:
+        """Whether each row of a part is a duplicate or a relative of a row in the other parts."""
+
+        def keys(part: Part) -> list[set[tuple[bool, str]]]:
+            groups = splits[part.source].rows.groups
+            return [
+                {(False, ids[part.source][row])}
+                | ({(True, groups[row])} if groups and groups[row] else set())
+                for row in part.rows.tolist()
+            ]
+
+        known = {key for other in others if other in parts for row in keys(parts[other]) for key in row}
+        return np.array([not known.isdisjoint(row) for row in keys(parts[name])], dtype=bool)
+
+    for name, others, reason in (
+        ("holdout", ("train", "val"), "a guarantee needs rows that played no part in fitting"),
+        ("train", ("val",), "no method may be tuned on rows that it was fitted on"),
+    ):
+        if name in parts and (shared := seen(name, *others)).any():
+            parts[name] = parts[name].where(~shared)
+            warnings.append(
+                f"Left out of {name}: {shared.sum():,} of its rows, which share their input or group with "
+                f"{' or '.join(others)}, because {reason}."
+            )
+            if not len(parts[name]):
+                raise InputError(
+                    f"Every {name} row also occurs in {' or '.join(others)}, but {reason}. Give other rows."
+                )
+    if "train" not in parts and splits["val"].inputs is not None:
+        notes.append("No train split was given, so posteriors, probes and banks are cross-fitted on val.")
+    warnings += _absent_labels(task, targets[parts["val"].rows])
+    return Layout(parts, deal(FOLDS), notes, warnings)
+
+
+def _absent_labels(task: Task, targets: np.ndarray) -> list[str]:
+    if task.kind == "regression":
+        return []
+    if task.kind == "multilabel":
+        counts = targets.sum(0)
+    else:
+        counts = np.bincount(targets.reshape(-1).astype(np.int64), minlength=len(task.labels))
+    absent = [repr(label) for label, count in zip(task.labels, counts, strict=True) if not count]
+    if not absent:
+        return []
+    names = ", ".join(absent[:5]) + (f" and {len(absent) - 5:,} more" if len(absent) > 5 else "")
+    return [f"No val row has the label {names}. Every label keeps a probability, but val cannot check it."]

@@ -1,0 +1,145 @@
+"""Turn what a user passes for a split into checked rows, whether it is a table, tensors or scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from calibrant import data as tables
+from calibrant.core.encoded import Inputs
+from calibrant.core.errors import InputError
+from calibrant.core.task import Task, TaskKind
+from calibrant.data import Columns, LabelMap, Rows, ScoreKind, Table
+from calibrant.models import Model, TextInputs, is_tensor_data, tensor_rows
+
+Labels = Literal["required", "optional", "none"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Checked rows, and the model's view of them. There are no `inputs` when the rows are scores."""
+
+    name: str
+    rows: Rows
+    inputs: Inputs | None
+
+    def __len__(self) -> int:
+        return len(self.rows if self.inputs is None else self.inputs)
+
+    def ids(self) -> list[str]:
+        """Equal for duplicate rows. Coarse scores tie by chance, so they mark duplicates only if most differ."""
+        if self.inputs is not None:
+            return self.inputs.ids()
+        assert self.rows.scores is not None
+        ids = [str(hash(tuple(row))) for row in self.rows.scores.tolist()]
+        return ids if len(set(ids)) > 0.9 * len(ids) else [f"{self.name} {row}" for row in range(len(ids))]
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """Data that came as tensors or arrays, with its labels not yet checked."""
+
+    name: str
+    inputs: Inputs | None
+    scores: np.ndarray | None
+    labels: Any
+
+
+@dataclass(frozen=True)
+class Reader:
+    """Reads splits for a model, or for `scores` if there is none. `prefer` holds a predictor's own columns."""
+
+    model: Model | None = None
+    scores: ScoreKind | None = None
+    columns: Columns = field(default_factory=Columns)
+    prefer: Columns | None = None
+
+    def holds_arrays(self, source: Any) -> bool:
+        if self.scores is None:
+            return is_tensor_data(source)
+        return isinstance(source, np.ndarray | torch.Tensor) or (
+            isinstance(source, tuple) and len(source) == 2 and np.ndim(_plain(source[0])) > 0
+        )
+
+    def open(self, source: Any, name: str, labels: Labels) -> Table | Arrays:
+        if not self.holds_arrays(source):
+            return tables.read_table(source, name)
+        if self.scores is None:
+            inputs, targets = tensor_rows(source, name, labelled=True if labels == "required" else None)
+            return Arrays(name, inputs, None, targets)
+        scores, targets = source if isinstance(source, tuple) else (source, None)
+        if targets is None and labels == "required":
+            raise InputError(f"The {name} split has scores but no labels. Pass it as (scores, labels).")
+        return Arrays(name, None, np.asarray(_plain(scores)), _plain(targets))
+
+    def find_task(
+        self, opened: Table | Arrays, names: Sequence[str] | None, declared: TaskKind | None
+    ) -> Task:
+        """The task, from the model's outputs and this split's labels."""
+        if self.model is not None:
+            sample = opened.inputs if isinstance(opened, Arrays) else self._sample(opened)
+            assert sample is not None
+            self.model.inspect(sample)
+            outputs = self.model.outputs
+            names, declared = names or self.model.label_names, declared or self.model.declared_task
+        elif isinstance(opened, Arrays):
+            assert opened.scores is not None
+            outputs = opened.scores.shape[1] if opened.scores.ndim > 1 else 1
+        else:
+            found = tables.score_columns(opened, self.columns)
+            outputs, names = len(found), names or found
+        if isinstance(opened, Arrays):
+            return tables.infer_array_task(opened.labels, outputs=outputs, names=names, declared=declared)
+        return tables.infer_task(opened, self.columns, outputs=outputs, names=names, declared=declared)
+
+    def _sample(self, table: Table) -> Inputs:
+        """Texts to inspect the model with, before the task says which column holds the labels."""
+        self._check_takes_text(table)
+        return TextInputs(
+            ["This is a short text.", "And this one is a little longer, so that one is padded."]
+        )
+
+    def _check_takes_text(self, table: Table) -> None:
+        if self.model is not None and not self.model.takes_text:
+            raise InputError(
+                f"{table.name} is a table, but {self.model.name} takes tensors. From Python, pass (inputs, labels) "
+                "or a DataLoader."
+            )
+
+    def read(
+        self, opened: Table | Arrays, name: str, task: Task, labels: Labels, label_map: LabelMap | None = None
+    ) -> Split:
+        if isinstance(opened, Table):
+            self._check_takes_text(opened)
+            rows = tables.read_rows(
+                opened,
+                task,
+                self.columns,
+                labels=labels,
+                scores=self.scores,
+                label_map=label_map,
+                prefer=self.prefer,
+            )
+            return Split(name, rows, None if rows.texts is None else TextInputs(rows.texts, rows.pairs))
+        given = None if labels == "none" else opened.labels
+        if opened.inputs is None:
+            assert opened.scores is not None and self.scores is not None
+            return Split(name, tables.array_rows(opened.scores, given, task, self.scores, name), None)
+        rows = Rows(note=f"{name}: {len(opened.inputs):,} rows of tensors")
+        if given is not None:
+            rows = replace(rows, targets=tables.array_targets(given, task, name))
+        return Split(name, rows, opened.inputs)
+
+    def split(
+        self, source: Any, name: str, task: Task, labels: Labels, label_map: LabelMap | None = None
+    ) -> Split:
+        return self.read(self.open(source, name, labels), name, task, labels, label_map)
+
+
+def _plain(values: Any) -> Any:
+    if not isinstance(values, torch.Tensor):
+        return values
+    values = values.detach().cpu()
+    return (values.double() if values.is_floating_point() else values).numpy()

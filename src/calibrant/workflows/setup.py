@@ -1,0 +1,176 @@
+"""Everything before fitting: open the model, read and check every split, and encode them."""
+
+import logging
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from calibrant.core.encoded import Encoded, Progress
+from calibrant.core.errors import InputError
+from calibrant.core.likelihood import likelihood_of
+from calibrant.core.method import Problem
+from calibrant.core.settings import check_choice, check_count
+from calibrant.core.task import parse_task_kind
+from calibrant.data import Columns, read_label_map, read_label_names
+from calibrant.decisions import Targets
+from calibrant.models import Model, open_model
+from calibrant.workflows.encoding import Cost, Encoder
+from calibrant.workflows.layout import FIXED_ROLES, Layout, lay_out
+from calibrant.workflows.reading import Reader, Split
+
+log = logging.getLogger("calibrant")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """A model and its data, as the user gave them."""
+
+    model: Any
+    val: Any
+    train: Any = None
+    test: Any = None
+    holdout: Any = None
+    shift: Mapping[str, Any] = field(default_factory=dict)
+    ood: Mapping[str, Any] = field(default_factory=dict)
+    label_map: Any = None
+    scores: Any = None
+    member: Sequence[Any] = ()
+    task: str | None = None
+    labels: Any = None
+    columns: Columns = field(default_factory=Columns)
+    targets: Targets = field(default_factory=Targets)
+    max_length: int | None = None
+    layers: Sequence[str] | None = None
+    tokenizer: Any = None
+    trust_remote_code: bool = False
+    device: str | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("seed", self.seed, least=0)
+        if self.val is None:
+            raise InputError("There is no val split. Give labelled rows that the model was not trained on.")
+        if self.model is None and self.scores is None:
+            raise InputError("Give a model, or pass --scores logits or --scores probs for files of scores.")
+        if self.scores is not None:
+            check_choice("kind of scores", self.scores, ("logits", "probs"))
+            if self.model is not None or self.member:
+                raise InputError(
+                    "--scores is for files that already hold a model's outputs. Leave out the model."
+                )
+        for role, named in (("shift", self.shift), ("ood", self.ood)):
+            if not isinstance(named, Mapping):
+                raise InputError(f"{role} must name each set, as in {role}={{'name': data}}.")
+        names = [*FIXED_ROLES, *self.shift, *self.ood]
+        for name in names:
+            if names.count(name) > 1 or not (isinstance(name, str) and name):
+                raise InputError(f"{name!r} cannot name a shift or ood set: each needs a name of its own.")
+
+    def sources(self) -> dict[str, tuple[str, Any]]:
+        """Each given split's role and data, by name."""
+        fixed = {role: (role, getattr(self, role)) for role in FIXED_ROLES if getattr(self, role) is not None}
+        named = {
+            name: (role, data) for role in ("shift", "ood") for name, data in getattr(self, role).items()
+        }
+        return fixed | named
+
+    def open_models(self) -> tuple[Model, ...]:
+        if self.model is None:
+            return ()
+        common: dict[str, Any] = {
+            "device": self.device,
+            "max_length": self.max_length,
+            "trust_remote_code": self.trust_remote_code,
+        }
+        main = open_model(self.model, layers=self.layers, tokenizer=self.tokenizer, **common)
+        return main, *(open_model(member, tokenizer=self.tokenizer, **common) for member in self.member)
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A request whose every input has been read and found sound."""
+
+    request: Request
+    encoder: Encoder
+    splits: dict[str, Split]
+    layout: Layout
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`parts` holds the encoded rows of each part of the layout, and `costs` what each given split cost."""
+
+    checked: Checked
+    problem: Problem
+    parts: dict[str, Encoded]
+    costs: dict[str, Cost]
+    seconds: float
+    warnings: list[str]
+
+
+def check(request: Request, *, needs_test: bool) -> Checked:
+    declared = None if request.task is None else parse_task_kind(request.task)
+    names = None if request.labels is None else read_label_names(request.labels)
+    sources = request.sources()
+    # Files are opened before the model, which may have to be downloaded.
+    opener = Reader(scores=request.scores, columns=request.columns)
+    opened = {
+        name: opener.open(data, name, "none" if role == "ood" else "required")
+        for name, (role, data) in sources.items()
+    }
+    models = request.open_models()
+    reader = replace(opener, model=models[0] if models else None)
+    task = reader.find_task(opened["val"], names, declared)
+    request.targets.check(task)
+    label_map = None if request.label_map is None else read_label_map(request.label_map, task)
+    splits = {"val": reader.read(opened["val"], "val", task, "required")}
+    for name, (role, _) in sources.items():
+        # Sets from elsewhere have columns of their own, so there the user's names are only a preference.
+        columns = request.columns if role in FIXED_ROLES else Columns()
+        if name != "val":
+            splits[name] = replace(reader, columns=columns, prefer=splits["val"].rows.columns).read(
+                opened[name],
+                name,
+                task,
+                "none" if role == "ood" else "required",
+                label_map if role == "shift" else None,
+            )
+        log.info(splits[name].rows.note)
+    encoder = Encoder(task, models)
+    if (inputs := splits["val"].inputs) is not None:
+        encoder.check_members(inputs)
+    splits = {name: splits[name] for name in sources}
+    roles = {name: role for name, (role, _) in sources.items()}
+    layout = lay_out(
+        task, splits, roles, test=needs_test, holdout=request.targets.needs_holdout, seed=request.seed
+    )
+    return Checked(request, encoder, splits, layout)
+
+
+def encode(checked: Checked, progress: Progress) -> Setup:
+    start, encoder, layout = time.perf_counter(), checked.encoder, checked.layout
+    warnings = [
+        warning for split in checked.splits.values() for warning in split.rows.warnings
+    ] + layout.warnings
+    parts, costs = {}, {}
+    for source, split in checked.splits.items():
+        whole, costs[source] = encoder.encode(split, progress=progress)
+        warnings += encoder.truncation_warning(source, costs[source].truncated)
+        for name, part in layout.parts.items():
+            if part.source == source:
+                rows = whole if len(part) == len(whole) else whole.take(torch.from_numpy(part.rows))
+                parts[name] = replace(rows, groups=torch.from_numpy(part.groups))
+    likelihood, train = likelihood_of(encoder.task), parts.get("train")
+    problem = Problem(
+        likelihood if train is None else likelihood.fitted(train.logits, train.y),
+        parts["val"],
+        torch.from_numpy(layout.folds),
+        train,
+        encoder.head,
+        encoder if encoder.models else None,
+        checked.request.seed,
+    )
+    return Setup(checked, problem, parts, costs, time.perf_counter() - start, warnings)

@@ -1,0 +1,70 @@
+"""The findings in plain words."""
+
+from calibrant.methods.registry import BASELINE
+from calibrant.workflows.results import Results
+
+
+def _nll(results: Results, method: str, split: str) -> float:
+    return results["methods"][method]["metrics"][split]["nll"]["value"]
+
+
+def _change(results: Results) -> str:
+    """What the selected method does to test NLL, and to the calibration error or the interval coverage."""
+    selected = results["selected"]
+    before, after = (results["methods"][name]["metrics"]["test"] for name in (BASELINE, selected))
+    key, name = ("ece", "calibration error") if "ece" in after else ("coverage_90", "90% interval coverage")
+    if selected == BASELINE:
+        return f"test NLL is {after['nll']['value']:.4f} and {name} {after[key]['value']:.1%}"
+    difference = results["methods"][selected]["versus_map"]["test"]["nll"]
+    noise = " (within noise)" if difference["low"] <= 0 <= difference["high"] else ""
+    return (
+        f"test NLL goes from {before['nll']['value']:.4f} to {after['nll']['value']:.4f}{noise} "
+        f"and {name} from {before[key]['value']:.1%} to {after[key]['value']:.1%}"
+    )
+
+
+def _ending(results: Results) -> str:
+    if _nll(results, results["selected"], "test") > results["splits"]["test"]["base_rate_nll"]:
+        return ", which is worse than guessing the base rates."
+    return "."
+
+
+def comparison_verdict(results: Results, *, forced: bool) -> str:
+    selected = results["selected"]
+    if forced:
+        opening = f"As asked, {selected} is selected"
+    elif not results["selection"]["beats_map"]:
+        kept = "it is kept" if selected == BASELINE else f"{selected} is selected as a safe choice"
+        opening = f"Nothing beats the model as it is (map) by more than noise on val, so {kept}"
+    else:
+        opening = f"Use {selected}"
+    return f"{opening}: {_change(results)}{_ending(results)}"
+
+
+def evaluation_verdict(results: Results) -> str:
+    drift = "have drifted from" if results["drift"]["drifted"] else "show no drift from"
+    opening = f"These rows {drift} those that the predictor was tuned on"
+    if "metrics" not in results["methods"][results["selected"]]:
+        return f"{opening}; with no labels, its accuracy is unknown."
+    return f"{opening}; with {results['selected']}, {_change(results)}{_ending(results)}"
+
+
+def base_rate_warnings(results: Results) -> list[str]:
+    """One warning for each split on which the model, or the selected method, loses to a constant guess."""
+    warnings = []
+    for name, split in results["splits"].items():
+        if "base_rate_nll" not in split:
+            continue
+        guess, selected = split["base_rate_nll"], results["selected"]
+        before, after = _nll(results, BASELINE, name), _nll(results, selected, name)
+        rule = f"always guessing that split's base rates (NLL {guess:.4f})"
+        if after > guess:
+            both = "" if selected == BASELINE else f" as it is, and {after:.4f} with {selected}"
+            warnings.append(
+                f"On {name} the model does worse than {rule}: {before:.4f}{both}. Do not trust it there."
+            )
+        elif before > guess:
+            warnings.append(
+                f"On {name} the model as it is does worse than {rule}: {before:.4f}. With {selected} it is {after:.4f}."
+            )
+    return warnings
