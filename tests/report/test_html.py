@@ -5,10 +5,12 @@ from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import matplotlib as mpl
+import numpy as np
 import pytest
 
 from calibrant.report import notebook_html, render
 from calibrant.report.figures import figure_name
+from calibrant.report.method_plots import join_sparse_bins
 from tests.report.examples import comparison, evaluation, without
 
 AWKWARD = '_<b id="x">$\\frac{$ & 日本 [red]\x1b\x00</b>'
@@ -182,3 +184,9 @@ def test_rendering_imports_neither_torch_nor_pyplot(pytestconfig):
         [sys.executable, "-c", code], cwd=pytestconfig.rootpath, capture_output=True, text=True
     )
     assert run.stdout.strip() == "[]", run.stderr
+
+
+def test_sparse_bins_are_joined_by_their_weighted_means():
+    stated, observed = np.array([0.1, 0.3, 0.5, 0.7, 0.9]), np.array([0.0, 1.0, 0.5, 0.5, 1.0])
+    joined = join_sparse_bins(stated, observed, np.array([5, 15, 100, 3, 45]))
+    assert np.allclose(joined, [[0.25, 0.5, 0.7, 0.9], [0.75, 0.5, 0.5, 1], [20, 100, 3, 45]])

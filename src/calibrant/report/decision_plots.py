@@ -3,7 +3,7 @@
 from matplotlib.axes import Axes
 
 from calibrant.report.figures import GUIDE, INK, in_percent, legend, new_axes, row_axes
-from calibrant.report.formats import Results, shorten
+from calibrant.report.formats import Results, depth, shorten
 from calibrant.report.method_plots import colour, label
 from calibrant.report.ranking import Ranking
 
@@ -31,7 +31,7 @@ def risk_coverage(ranking: Ranking) -> Axes:
 
 
 def ood_layers(found: Results) -> Axes:
-    axes = row_axes(found["layers"], "AUROC (right is better)", least_height=3.0)
+    axes = row_axes([depth(layer) for layer in found["layers"]], "AUROC (right is better)", least_height=3.0)
     for score, aurocs in found["auroc"].items():
         axes.plot(aurocs, range(len(aurocs)), marker="o", label=shorten(score, 16))
     if found["default"] is not None:

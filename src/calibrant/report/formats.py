@@ -25,6 +25,11 @@ def shorten(text: object, length: int = 28) -> str:
     return line if len(line) <= length else f"{line[: (length - 1) // 2]}…{line[-(length // 2) :]}"
 
 
+def depth(layer: str) -> str:
+    """A layer's name, which may be a bare number."""
+    return f"layer {layer}" if layer.isdigit() else layer
+
+
 def number(value: float | None, sign: str = "") -> str:
     if value is None:
         return MISSING
@@ -97,5 +102,5 @@ def direction(difference: Results | None) -> int:
 
 FILTERS: dict[str, Callable[..., object]] = {
     style.__name__: style
-    for style in (number, signed, percent, target, count, duration, brief, interval, direction)
+    for style in (number, signed, percent, target, count, duration, depth, brief, interval, direction)
 }

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from calibrant.report.formats import count, direction, number, percent, signed, target
+from calibrant.report.formats import count, direction, interval, number, percent, signed, target
 from calibrant.report.page import Headline
 from calibrant.report.ranking import Ranking
 
@@ -23,19 +23,16 @@ def _quality(ranking: Ranking) -> Iterator[Headline]:
             percent,
             f"of {rows} " + ("have every label right" if task == "multilabel" else "are right"),
         ),
-        ("ece", _points, "between stated confidence and what happens, on average"),
+        ("ece", percent, "calibration error: the average gap between confidence and reality"),
         ("rmse", number, f"is the typical error on {rows} (RMSE)"),
         ("coverage_90", percent, "of true values fall inside the 90% interval"),
     ):
         if (value := ranking.value(ranking.selected, key)) is not None:
             before = ranking.value("map", key) if ranking.selected != "map" else None
+            detail = f"95% interval {interval(ranking.estimate(ranking.selected, key), style)}"
             yield Headline(
-                style(value), meaning, "" if before is None else f"{style(before)} for the model as it is"
+                style(value), meaning, detail + ("" if before is None else f"; was {style(before)}")
             )
-
-
-def _points(gap: float) -> str:
-    return f"{100 * gap:.{1 if gap >= 0.01 else 2}f} points"
 
 
 def _gain(ranking: Ranking) -> Iterator[Headline]:
@@ -78,7 +75,7 @@ def _decisions(ranking: Ranking) -> Iterator[Headline]:
             meaning = f"of rows are answered, {'but drift voids' if void else 'aiming at'} {goal}"
             yield Headline(percent(rule["answered"]), meaning, right)
     if (rule := results.get("sets")) and rule["certified"] and rule["coverage"] is not None:
-        holder = "intervals" if rule["kind"] == "intervals" else "label sets"
+        holder = "conformal intervals" if rule["kind"] == "intervals" else "label sets"
         meaning = f"of the true answers are inside the {holder}"
         yield Headline(percent(rule["coverage"]), meaning, f"the target is {target(rule['target'])}")
     if (rule := results.get("detector")) and rule["certified"]:

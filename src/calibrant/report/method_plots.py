@@ -21,10 +21,18 @@ from calibrant.report.figures import (
     new_axes,
     row_axes,
 )
-from calibrant.report.formats import Results, shorten
+from calibrant.report.formats import Results, depth, shorten
 from calibrant.report.ranking import Ranking
 
 _FASTEST = 0.001  # seconds; a logarithmic axis has no 0
+_LEAST_CASES = 20
+_CROWDED = 12  # pixels
+_RELIABILITY_AXES = {
+    "binary": ("Stated probability of the positive label", "How often it is the true one"),
+    "multiclass": ("Stated confidence", "How often it is right"),
+    "multilabel": ("Stated probability of a label", "How often the label is true"),
+    "regression": ("Interval's stated coverage", "True values inside it"),
+}
 
 
 def colour(ranking: Ranking, name: str) -> str:
@@ -61,19 +69,17 @@ def shift(ranking: Ranking, split: str) -> Axes:
 
 
 def reliability(ranking: Ranking, curves: Results, names: Sequence[str]) -> Axes:
-    """Dots grow with their bin's share of the data. Only bins of 10 or more get lines and intervals."""
-    if ranking.results["task"] == "regression":
-        axes = new_axes("Interval's stated coverage", "True values inside it")
-    elif ranking.results["task"] == "multiclass":
-        axes = new_axes("Stated confidence", "How often it is right")
-    else:
-        axes = new_axes("Stated probability of a label", "How often the label is true")
+    """Dots grow with their share of the data, and the line joins those with enough cases."""
+    task = ranking.results["task"]
+    axes = new_axes(*_RELIABILITY_AXES[task])
     axes.plot([0, 1], [0, 1], **GUIDE)
     for name in names:
+        tint = colour(ranking, name)
         stated, observed, rows = (np.array(curves[name][key]) for key in ("predicted", "observed", "count"))
-        tint, solid = colour(ranking, name), rows >= 10
-        if ranking.results["task"] != "regression":
-            axes.vlines(stated[solid], *_wilson(observed[solid], rows[solid]), tint, linewidth=1, alpha=0.45)
+        if task != "regression":
+            stated, observed, rows = join_sparse_bins(stated, observed, rows)
+            axes.vlines(stated, *_wilson(observed, rows), tint, linewidth=1, alpha=0.45)
+        solid = rows >= _LEAST_CASES
         axes.plot(stated[solid], observed[solid], color=tint, label=label(name))
         axes.scatter(stated, observed, 6 + 90 * np.sqrt(rows / rows.sum()), color=tint, linewidth=0, zorder=3)
     axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03))
@@ -81,6 +87,18 @@ def reliability(ranking: Ranking, curves: Results, names: Sequence[str]) -> Axes
     if len(names) > 1:
         legend(axes)
     return axes
+
+
+def join_sparse_bins(stated: np.ndarray, observed: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Join runs of bins with too few cases to show more than noise. A bin with enough stays as it is."""
+    starts, held = [], _LEAST_CASES
+    for index, cases in enumerate(rows):
+        if max(held, cases) >= _LEAST_CASES:
+            starts.append(index)
+            held = 0
+        held += cases
+    joined = np.add.reduceat(rows, starts)
+    return *(np.add.reduceat(rows * mean, starts) / joined for mean in (stated, observed)), joined
 
 
 def _wilson(share: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -108,7 +126,7 @@ def cost(ranking: Ranking, key: str, xlabel: str) -> Axes:
 
 
 def _name_points(axes: Axes, points: dict[str, tuple[float, float]], colours: dict[str, str]) -> None:
-    """Name each point on a side where nothing else lies. Only those in `colours` are named regardless."""
+    """Name each point, or crowd of points, on a free side. Only those in `colours` are named regardless."""
     lay_out(axes)
     places = axes.transData.transform(list(points.values()))
     taken = [Bbox.from_bounds(x - 3, y - 3, 6, 6) for x, y in places]
@@ -118,11 +136,18 @@ def _name_points(axes: Axes, points: dict[str, tuple[float, float]], colours: di
         (0, 5, "center", "bottom"),
         (0, -5, "center", "top"),
     ]
-    for (name, point), place in zip(points.items(), places, strict=True):
-        if name not in colours and (np.hypot(*(places - place).T) < 9).sum() > 1:
-            continue  # Its name could be taken for its neighbour's.
-        style: dict = {"color": colours.get(name, MUTED), "fontsize": 8}
-        text = axes.annotate(shorten(name, 20), point, (0, 0), textcoords="offset points", **style)
+    unnamed = np.array([name not in colours for name in points])
+    for index, (name, point) in enumerate(points.items()):
+        words = shorten(name, 20)
+        if name not in colours:
+            if not unnamed[index]:
+                continue
+            crowd = unnamed & (np.hypot(*(places - places[index]).T) < _CROWDED)
+            unnamed &= ~crowd
+            words += f" and {crowd.sum() - 1} more" if crowd.sum() > 1 else ""
+        text = axes.annotate(
+            words, point, (0, 0), textcoords="offset points", color=colours.get(name, MUTED), fontsize=8
+        )
         for dx, dy, across, up in sides:
             text.set(position=(dx, dy), horizontalalignment=across, verticalalignment=up)
             room = text.get_window_extent()
@@ -138,7 +163,7 @@ def stack_weights(members: Sequence[Results]) -> Axes:
     weights: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(layers)))
     for member in members:
         weights[member["kind"]][layers.index(member["layer"])] += member["weight"]
-    axes = row_axes(layers, "Weight in the stack")
+    axes = row_axes([depth(layer) for layer in layers], "Weight in the stack")
     right, left = np.zeros(len(layers)), np.zeros(len(layers))
     for kind, weight in weights.items():
         axes.barh(range(len(layers)), weight, 0.7, np.where(weight < 0, left, right), label=shorten(kind, 16))
