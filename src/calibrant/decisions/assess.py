@@ -169,7 +169,7 @@ def assess_policy(policy: Policy, task: Task, test: Scored, shifts: Mapping[str,
 
 
 def assess_drift(policy: Policy, encoded: Encoded, prediction: Prediction) -> DriftResult:
-    """Whether these rows differ from val, by a Kolmogorov-Smirnov test of each watched quantity (Bonferroni)."""
+    """Whether these rows differ from val: a Kolmogorov-Smirnov test of each quantity, with Bonferroni."""
     if not len(encoded):
         raise InputError("There are no rows to test for drift. Give a file with at least one row.")
     usual, values, flagged, expected = dict(policy.usual), watched(policy.task, encoded.logits), None, None

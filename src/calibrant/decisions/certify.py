@@ -1,12 +1,14 @@
 """Certify a threshold on a score, so that the rows at or above it are right often enough.
 
-Candidate thresholds t₁ > t₂ > … come from val, before holdout is read. If holdout has e errors among the m rows
-that t answers, P(Binomial(m, 1 − a) ≤ e) is an exact p-value for "accuracy at t is below a". The candidates are
-tested from the most cautious to the least. A few of them are given a share of δ = 1 − confidence; a test that
-passes hands its level to the next, and one that fails loses it. This fixed-sequence test with fallbacks passes
-any false candidate with probability at most δ, whether or not accuracy is monotone in the threshold.
+Candidate thresholds t₁ > t₂ > … come from val, before holdout is read. If holdout has e errors among the m
+rows that t answers, P(Binomial(m, 1 − a) ≤ e) is an exact p-value for "accuracy at t is below a". The
+candidates are tested from the most cautious to the least. A few of them are given a share of δ = 1 −
+confidence; a test that passes hands its level to the next, and one that fails loses it. This fixed-sequence
+test with fallbacks passes any false candidate with probability at most δ, whether or not accuracy is monotone
+in the threshold.
 """
 
+import bisect
 import math
 import sys
 from dataclasses import dataclass
@@ -21,15 +23,15 @@ from calibrant.core.records import Record
 _CANDIDATES = 100
 _FALLBACK_SHARE = 0.1
 _PLANNED_POWER = 0.8
-_MOST_ROWS = 10**7
+_SIZE_STEPS = 90  # of 10% each: about 5,000 times as many rows
 
 
 @dataclass(frozen=True)
 class Certificate(Record, tag="accuracy-certificate"):
     """The outcome of `certify`. With no `threshold`, nothing is promised and no row is answered.
 
-    `rows` counts the independent holdout rows. `rows_needed` estimates how many would certify the target: it is
-    None on success, and when no threshold looks accurate enough, so that more rows would not help.
+    `rows` counts the independent holdout rows. `rows_needed` estimates how many would certify the target: it
+    is None on success, and when no threshold looks accurate enough, so that more rows would not help.
     """
 
     min_accuracy: float
@@ -80,9 +82,9 @@ def certify(
 ) -> Certificate:
     """The threshold that answers the most rows while keeping `min_accuracy`, with probability `confidence`.
 
-    All tensors are (rows,). A larger score is safer, and a row that scores −∞ or NaN is never answered. Val only
-    plans the tests, so it may be rows that the score was chosen on; holdout may not. Of the holdout rows that
-    share a value in `groups`, one is drawn at random, so the promise weighs every group equally.
+    All tensors are (rows,). A larger score is safer, and a row that scores −∞ or NaN is never answered. Val
+    only plans the tests, so it may be rows that the score was chosen on; holdout may not. Of the holdout rows
+    that share a value in `groups`, one is drawn at random, so the promise weighs every group equally.
     """
     kept = independent_rows(len(holdout_scores), groups, seed)
     val = _Rows.of(val_scores, val_correct)
@@ -171,17 +173,21 @@ def _plan(val: _Rows, thresholds: np.ndarray, rows: int, risk: float, delta: flo
 
 
 def _rows_needed(seen: _Rows, rows: int, risk: float, delta: float) -> int | None:
-    """The holdout size, above `rows`, at which some threshold would probably pass, if error rates stay as seen."""
+    """A larger holdout size at which some threshold would probably pass, if error rates stay as seen."""
     fewest = math.ceil(math.log(delta) / math.log1p(-risk))
     answered, errors = seen.count(seen.candidates())
     judged = answered >= max(min(fewest, answered[-1] // 2), 1)
-    size = fewest if rows < fewest else math.ceil(1.25 * rows)  # after a near miss, a few more would not do
+    # After a near miss, a few more rows would not do.
+    first = fewest if rows < fewest else math.ceil(1.25 * rows)
     if not judged.any():
-        return size
+        return first
     coverage, rate = answered[judged] / len(seen.scores), errors[judged] / answered[judged]
-    while rate.min() < risk and size <= _MOST_ROWS:
+
+    def enough(size: int) -> bool:
         expected = np.floor(size * coverage)
-        if stats.binom.cdf(_allowed_errors(expected, risk, delta), expected, rate).max() >= _PLANNED_POWER:
-            return size
-        size = math.ceil(size * 1.1)
-    return None
+        return stats.binom.cdf(_allowed_errors(expected, risk, delta), expected, rate).max() >= _PLANNED_POWER
+
+    sizes = [math.ceil(first * 1.1**step) for step in range(_SIZE_STEPS)]
+    if rate.min() >= risk or not enough(sizes[-1]):
+        return None
+    return sizes[bisect.bisect_left(sizes, True, key=enough)]

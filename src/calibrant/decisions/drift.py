@@ -13,8 +13,8 @@ _REFERENCE_ROWS = 2_000
 def watched(task: Task, logits: Tensor) -> dict[str, Tensor]:
     """What is tested beside the detector's score: the model's own confidence, or its output for regression.
 
-    A fitted method's confidence would not do. On val it comes from other fits, one for each fold, and their small
-    differences would look like drift.
+    A fitted method's confidence would not do. On val it comes from other fits, one for each fold, and their
+    small differences would look like drift.
     """
     if task.kind == "regression":
         return {"prediction": logits.double().mean(1)}

@@ -23,8 +23,8 @@ from calibrant.decisions.thresholds import fit_thresholds
 class Decisions:
     """One entry for each row, or None where a rule was not asked for or has no meaning.
 
-    `predicted` is that of `metrics.predicted`, or the mean for regression. `sets` is (rows, labels), with both
-    labels of a binary task. `low` and `high` are (rows, width), and infinite if holdout was too small.
+    `predicted` is that of `metrics.predicted`, or the mean for regression. `sets` is (rows, labels), with
+    both labels of a binary task. `low` and `high` are (rows, width), and infinite if holdout was too small.
     """
 
     predicted: Tensor
@@ -93,7 +93,7 @@ def fit_policy(
     holdout_prediction: Prediction | None,
     seed: int,
 ) -> Policy:
-    """Fix every choice on val, whose predictions are out of fold, then calibrate the guarantees on holdout."""
+    """Fix every choice on val's out-of-fold predictions, then calibrate the guarantees on holdout."""
     targets.check(task)
     thresholds = fit_thresholds(task, val_prediction, val.y, targets.thresholds)
     distinct = val.logits[independent_rows(len(val), val.groups, seed)]

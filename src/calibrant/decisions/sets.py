@@ -36,7 +36,7 @@ def _decimal(share: float) -> Fraction:
 
 @dataclass(frozen=True)
 class Conformal(Record, ABC):
-    """`cutoff` was set on `rows` independent rows. It is None if they were too few: nothing is then ruled out."""
+    """`cutoff` was set on `rows` independent rows. If they were too few it is None, and rules out nothing."""
 
     coverage: float
     cutoff: float | None
@@ -62,12 +62,12 @@ class Conformal(Record, ABC):
     def statement(self) -> str:
         if self.certified:
             return (
-                f"{self._promise.format(percent(self.coverage))} This was calibrated on {self.rows:,} holdout "
-                "rows, and assumes that new rows come from the same distribution."
+                f"{self._promise.format(percent(self.coverage))} This was calibrated on {self.rows:,} "
+                "holdout rows, and assumes that new rows come from the same distribution."
             )
         return (
-            f"Coverage of {percent(self.coverage)} needs at least {rows_for(self.coverage):,} holdout rows, but "
-            f"there are {self.rows:,}. Nothing is promised, and {self._fallback}."
+            f"Coverage of {percent(self.coverage)} needs at least {rows_for(self.coverage):,} holdout rows, "
+            f"but there are {self.rows:,}. Nothing is promised, and {self._fallback}."
         )
 
 

@@ -36,8 +36,8 @@ class Targets:
                 continue
             if not isinstance(value, Real) or not _MARGIN <= float(value) <= 1 - _MARGIN:
                 raise InputError(
-                    f"--{name.replace('_', '-')} is {value!r}, but must be a number strictly between 0 and 1, "
-                    f"such as {example}."
+                    f"--{name.replace('_', '-')} is {value!r}, but must be a number strictly between "
+                    f"0 and 1, such as {example}."
                 )
             object.__setattr__(self, name, float(value))  # NumPy's scalars are not JSON
         if self.thresholds not in RULES:

@@ -1,8 +1,8 @@
 """From a standardised score at each layer to one score, with no out-of-distribution examples.
 
-After Darrin et al. (2024), "Unsupervised Layer-wise Score Aggregation for Textual OOD Detection". They aggregate
-within each class and then take the nearest class. Here each layer's score already refers to the nearest or the
-predicted class, so one aggregator serves all classes, and tasks that have none.
+After Darrin et al. (2024), "Unsupervised Layer-wise Score Aggregation for Textual OOD Detection". They
+aggregate within each class and then take the nearest class. Here each layer's score already refers to the
+nearest or the predicted class, so one aggregator serves all classes, and tasks that have none.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from calibrant.decisions.ood.scores import Cosine, Depth, Mahalanobis, Scorer
 
 _STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
     "mean": lambda scores: scores.mean(1),
-    "median": lambda scores: scores.quantile(0.5, dim=1),
+    "median": lambda scores: (scores.median(1).values - (-scores).median(1).values) / 2,
     "min": lambda scores: scores.amin(1),
     "max": lambda scores: scores.amax(1),
 }

@@ -48,7 +48,7 @@ class Layerwise(Record, tag="layerwise-score"):
 
 @dataclass(frozen=True)
 class Detector(Record, tag="detector"):
-    """Flags the rows that score above `threshold`, which is None if its `rows` val rows were too few to set one.
+    """Flags the rows that score above `threshold`, which is None if its `rows` val rows were too few.
 
     `references` names the split that the score learned from, if any. `usual` is a sample of val rows' scores.
     """
@@ -108,7 +108,7 @@ class Detector(Record, tag="detector"):
 def fit_detector(
     task: Task, train: Encoded | None, val: Encoded, targets: Targets, seed: int
 ) -> Detector | None:
-    """The detector that `targets` names. None if it is left out, or if the default has nothing to go on."""
+    """The detector that `targets` names. None if it is left out, or the default has nothing to go on."""
     targets.check(task)
     name = targets.detector
     if name == "default" and views_of(val) == ["logits"]:

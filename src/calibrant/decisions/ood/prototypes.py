@@ -22,9 +22,10 @@ _LENGTH_TAIL = 0.001
 class Prototypes(Scorer, tag="prototype-score"):
     """−max over prototypes p of cos(W(z/‖z‖ − origin), p), plus how far log ‖z‖ lies outside [low, high].
 
-    W whitens by the covariance within classes, shrunk by its mean eigenvalue, which damps the few directions in
-    which ordinary rows vary most. The origin is half the references' mean: the whole mean separates near classes
-    best, and none of it separates styles best. The last term catches the extreme lengths that a cosine ignores.
+    W whitens by the covariance within classes, shrunk by its mean eigenvalue, which damps the few directions
+    in which ordinary rows vary most. The origin is half the references' mean: the whole mean separates near
+    classes best, and none of it separates styles best. The last term catches the extreme lengths that a
+    cosine ignores.
     """
 
     origin: Tensor
@@ -40,7 +41,7 @@ class Prototypes(Scorer, tag="prototype-score"):
 
 
 def fit_prototypes(views: Mapping[str, Tensor], classes: Tensor, seed: int) -> dict[str, Prototypes]:
-    """Cluster the rows, which must be in random order, and keep each cluster's mean direction at each layer."""
+    """Cluster the rows, which must be in random order, and keep the clusters' means at each layer."""
     affordable = _BANK_VALUES // sum(states.shape[1] for states in views.values())
     clusters = _cluster(views, min(max(affordable, _FEWEST_PROTOTYPES), _MOST_PROTOTYPES), seed)
     scorers = {}

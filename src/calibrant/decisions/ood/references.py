@@ -65,7 +65,7 @@ class LayerFit:
 
 @dataclass(frozen=True)
 class References:
-    """`chosen` indexes `rows` in random order. `spare` indexes the val rows that are left to set a threshold."""
+    """`chosen` indexes `rows` in random order. `spare` indexes the val rows left to set a threshold."""
 
     source: str
     rows: Encoded

@@ -1,7 +1,7 @@
 """How unusual a vector is among reference vectors. Larger is always more unusual.
 
-The same scores serve for a layer's states and, as aggregators, for the vector of all layers' scores. `classes`
-numbers each row's class: a reference's own, and the model's guess for a new row.
+The same scores serve for a layer's states and, as aggregators, for the vector of all layers' scores.
+`classes` numbers each row's class: a reference's own, and the model's guess for a new row.
 """
 
 from abc import ABC, abstractmethod
@@ -103,9 +103,9 @@ class Cosine(Scorer, tag="cosine-score"):
 class Depth(Scorer, tag="irw-score"):
     """Minus the integrated rank-weighted depth in the row's class: −(1/K) Σₖ min(Fₖ, 1 − Fₖ).
 
-    Fₖ is the share of the class's references that lie below z along the random direction uₖ. `marks`, which is
-    (classes, K, marks), holds their projections, or even quantiles of them in a large class; `counts` says how
-    many. A class with no references is as unusual as can be.
+    Fₖ is the share of the class's references that lie below z along the random direction uₖ. `marks`, which
+    is (classes, K, marks), holds their projections, or even quantiles of them in a large class; `counts` says
+    how many. A class with no references is as unusual as can be.
     """
 
     directions: Tensor
@@ -135,7 +135,7 @@ class Depth(Scorer, tag="irw-score"):
 
 @dataclass(frozen=True)
 class MaxSoftmax(Scorer, tag="max-softmax-score"):
-    """Minus the log-odds of the likeliest outcome, which ranks rows as its probability does but never saturates.
+    """Minus the log-odds of the likeliest outcome, which ranks as its probability does but never saturates.
 
     With independent labels the outcome is a set of labels.
     """

@@ -1,0 +1,66 @@
+import numpy as np
+import pytest
+import torch
+
+from calibrant.core.prediction import Prediction
+from calibrant.decisions.sets import conformal_quantile, fit_sets, rows_for
+from tests.decisions.worlds import TASKS, sample, scored, seeded
+
+
+@pytest.mark.parametrize(("coverage", "fewest"), [(0.9, 9), (0.95, 19), (0.99, 99), (0.7, 3), (1 - 0.07, 14)])
+def test_the_fewest_rows_for_a_quantile(coverage, fewest):
+    assert rows_for(coverage) == fewest
+    assert conformal_quantile(torch.arange(fewest - 1.0), coverage) is None
+    assert conformal_quantile(torch.arange(float(fewest)), coverage) == fewest - 1
+
+
+@pytest.mark.parametrize("kind", TASKS)
+def test_mean_coverage_over_200_draws_is_the_target_even_for_an_overconfident_model(kind):
+    task = TASKS[kind]
+
+    def overconfident(rows, seed):
+        drawn = sample(task, rows, seed, sharpness=1.5)
+        return scored(task, type(drawn)(2 * drawn.logits))[1], drawn.y
+
+    world = overconfident(20_000, 999)
+    found = [fit_sets(task, *overconfident(49, seed), 0.9).covered(*world).mean() for seed in range(200)]
+    error = 3 * (np.var(found) / 200 + 0.09 / 20_000) ** 0.5
+    assert 0.9 - error <= np.mean(found) <= 0.9 + (2 / 50 if kind == "multilabel" else 0) + error
+
+
+def test_the_recall_cutoff_matches_a_search_over_every_threshold():
+    task = TASKS["multilabel"]
+    rows, prediction = scored(task, sample(task, 60, 0, sharpness=1.5))
+    probs, true = prediction.mean.round(decimals=1), rows.y.bool()
+
+    def bound(cutoff):
+        lost = [(p[t] < cutoff).double().mean() for p, t in zip(probs, true, strict=True) if t.any()]
+        return (sum(lost) + 1) / 61
+
+    for coverage in (0.6, 0.8, 0.95):
+        expected = max(cutoff for cutoff in probs.unique() if bound(cutoff) <= 1 - coverage)
+        assert fit_sets(task, Prediction(probs, prediction.total), rows.y, coverage).cutoff == expected
+
+
+def test_intervals_scale_with_each_rows_deviation():
+    deviation = torch.rand(20_000, 1, generator=seeded(0)).double() + 0.1
+    targets = deviation * torch.randn(20_000, 1, generator=seeded(1))
+    prediction = Prediction(0 * deviation, deviation[:, 0], variance=(deviation / 3).square())
+    low, high = fit_sets(TASKS["regression"], prediction, targets, 0.95).bounds(prediction)
+    assert torch.allclose(high, 1.96 * deviation, rtol=0.02) and torch.equal(low, -high)
+
+
+def test_a_binary_set_can_hold_either_label_or_both():
+    probs = torch.tensor([[0.8]] * 9 + [[0.05], [0.5], [0.95]], dtype=torch.float64)
+    prediction = Prediction(probs, probs[:, 0])
+    sets = fit_sets(TASKS["binary"], prediction.take(slice(9)), torch.zeros(9, 1), 0.9)
+    assert sets.members(prediction)[9:].tolist() == [[True, False], [True, True], [False, True]]
+
+
+@pytest.mark.parametrize("kind", TASKS)
+def test_too_few_rows_rule_nothing_out(kind):
+    task = TASKS[kind]
+    rows, prediction = scored(task, sample(task, 8, 0))
+    sets = fit_sets(task, prediction, rows.y, 0.9)
+    assert not sets.certified and "at least 9 holdout rows" in sets.statement
+    assert (sets.sizes(prediction) == (torch.inf if kind == "regression" else len(task.labels))).all()
