@@ -4,7 +4,10 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import scale
 
+from calibrant.core.encoded import with_intercept
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.decisions import Targets, assess_drift, assess_policy, fit_detector
@@ -56,6 +59,12 @@ def test_the_score_that_ranks_errors_best_on_val_is_chosen(telling, chosen):
 
     abstention, fresh = fit_abstention(judged(0), judged(1), 0.95, 0.9, seed=0), judged(2)
     assert abstention.score == chosen
+    if chosen == "learned":
+        val = judged(0)
+        design = with_intercept(torch.from_numpy(scale(val.signals.features())))
+        peer = LogisticRegression(fit_intercept=False, tol=1e-8).fit(design, val.correct)
+        log_odds = with_intercept(val.signals.features()) @ abstention.weights
+        assert log_odds.numpy() == pytest.approx(peer.decision_function(design), abs=0.1)
     answered = ~abstention.abstains(fresh.signals)
     assert answered.double().mean() > 0.6 and fresh.correct[answered].double().mean() > 0.93
 

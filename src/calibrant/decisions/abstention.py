@@ -4,8 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
+from calibrant.core.encoded import with_intercept
 from calibrant.core.likelihood import PROBABILITY_FLOOR
+from calibrant.core.optimise import minimise
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 from calibrant.data import assign_folds
@@ -96,17 +99,24 @@ def _log_odds(features: Tensor, weights: Tensor) -> Tensor:
 
 def _learn(features: Tensor, correct: Tensor) -> Tensor:
     """Ridge logistic regression on standardised features, as weights on the raw ones with the bias last."""
-    from sklearn.linear_model import LogisticRegression  # Slow to import, and prediction does not need it.
-
     scale, centre = torch.std_mean(features, 0)
     scale = scale.clamp_min(1e-6)
-    model = LogisticRegression(max_iter=500).fit(((features - centre) / scale).numpy(), correct.numpy())
-    slopes = torch.from_numpy(model.coef_[0]) / scale
-    return torch.cat([slopes, torch.from_numpy(model.intercept_) - slopes @ centre])
+    design, right = with_intercept((features - centre) / scale), correct.double()
+
+    def objective(weights: Tensor) -> tuple[float, Tensor]:
+        logits = design @ weights
+        loss = (F.softplus(logits, threshold=40) - logits * right).sum() + weights @ weights / 2
+        return loss.item(), (logits.sigmoid() - right) @ design + weights
+
+    start = design.new_zeros(design.shape[1])
+    inverse = (design.T @ design / 4 + torch.eye(len(start))).inverse()
+    weights = minimise(objective, start, precondition=inverse.mv, tolerance=1e-3).point
+    slopes = weights[:-1] / scale
+    return torch.cat([slopes, weights[-1:] - slopes @ centre])
 
 
 def _learned_out_of_fold(val: Judged, seed: int) -> Tensor | None:
-    """None if some fold would leave too few right or wrong rows to learn from."""
+    """None if there are too few right or wrong rows to learn from."""
     groups = torch.arange(len(val.correct)) if val.groups is None else val.groups
     if min(len(groups[val.correct].unique()), len(groups[~val.correct].unique())) < _FEWEST_TO_LEARN:
         return None
@@ -115,7 +125,5 @@ def _learned_out_of_fold(val: Judged, seed: int) -> Tensor | None:
     scores = torch.empty(len(features), dtype=torch.float64)
     for fold in folds.unique():
         held = folds == fold
-        if len(val.correct[~held].unique()) < 2:
-            return None
         scores[held] = _log_odds(features[held], _learn(features[~held], val.correct[~held]))
     return scores
