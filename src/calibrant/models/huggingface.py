@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -58,7 +58,25 @@ def locate(model: str | Path) -> str:
 
 
 def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
-    """A text, image or audio classifier, all of whose weights came from the checkpoint."""
+    """A text, image or audio classifier."""
+    return load_trained(source, _classifier_loader, "classification", trust_remote_code=trust_remote_code)
+
+
+def _classifier_loader(config: Any) -> str:
+    import transformers
+
+    if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+            return "AutoModelForImageClassification"
+        if type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING:
+            return "AutoModelForAudioClassification"
+    return "AutoModelForSequenceClassification"
+
+
+def load_trained(
+    source: str, loader: Callable[[Any], str], task: str, *, trust_remote_code: bool
+) -> nn.Module:
+    """A model all of whose weights came from the checkpoint. `loader` names the Auto class for a config."""
     folder = Path(source)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise InputError(f"{source} has no config.json. Give a folder written by save_pretrained.")
@@ -71,13 +89,7 @@ def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
 
     with quiet(), _as_input_error(f"the model {source}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-        loader = transformers.AutoModelForSequenceClassification
-        if type(config) not in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-            if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-                loader = transformers.AutoModelForImageClassification
-            elif type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING:
-                loader = transformers.AutoModelForAudioClassification
-        module, report = loader.from_pretrained(
+        module, report = getattr(transformers, loader(config)).from_pretrained(
             source,
             config=config,
             use_safetensors=True,
@@ -88,7 +100,7 @@ def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"{source} has an untrained head: it holds no weights for {', '.join(missing[:4])}, so its "
-            "outputs would be random. Give a model that was fine-tuned for classification."
+            f"outputs would be random. Give a model that was fine-tuned for {task}."
         )
     if mismatched := sorted(key for key, *_ in report["mismatched_keys"]):
         raise InputError(
@@ -115,7 +127,7 @@ def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any | None:
 def _as_input_error(what: str) -> Iterator[None]:
     try:
         yield
-    except MemoryError:
+    except (MemoryError, InputError):
         raise
     except Exception as error:  # Each file format and the hub client has error types of its own.
         if "trust_remote_code" in str(error):

@@ -35,9 +35,9 @@ def open_model(
         source = huggingface.locate(model if isinstance(model, str) else Path(model))
         module = huggingface.load_classifier(source, trust_remote_code=trust_remote_code)
     else:
-        module = _unwrap(model)
+        module = unwrap(model)
     name = source or type(module).__name__
-    found = _find_tokenizer(module, source, tokenizer, trust_remote_code)
+    found = find_tokenizer(module, source, tokenizer, trust_remote_code)
     reader = None if found is None else Tokenizer(found)
     length = _max_length(module, name, reader, None if max_length is None else int(max_length))
     network = Network(module, name, weights.choose_device(module, asked), reader, length)
@@ -45,16 +45,16 @@ def open_model(
     return Model(module, network, source, names)
 
 
-def _unwrap(model: object) -> nn.Module:
+def unwrap(model: object) -> nn.Module:
     """The module itself, without a wrapper that compiles or distributes it."""
     if not isinstance(model, nn.Module):
         raise InputError(
             f"The model is a {type(model).__name__}. Give a hub name, a folder or a torch.nn.Module."
         )
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _unwrap(model.module)
+        return unwrap(model.module)
     if hasattr(model, "_orig_mod"):
-        return _unwrap(model._orig_mod)
+        return unwrap(model._orig_mod)
     if any(nn.parameter.is_lazy(t) or t.is_meta for t in chain(model.parameters(), model.buffers())):
         raise InputError(
             f"{type(model).__name__} has lazy or offloaded weights. Load all its trained weights first."
@@ -62,7 +62,7 @@ def _unwrap(model: object) -> nn.Module:
     return model
 
 
-def _find_tokenizer(module: Any, source: str | None, given: Any, trust_remote_code: bool) -> Any | None:
+def find_tokenizer(module: Any, source: str | None, given: Any, trust_remote_code: bool) -> Any | None:
     if isinstance(given, str | Path):
         found = huggingface.load_tokenizer(huggingface.locate(given), trust_remote_code=trust_remote_code)
         if found is None:
