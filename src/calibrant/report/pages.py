@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from calibrant.report import comparison
+from calibrant.report import answer, comparison
 from calibrant.report.figures import figure_style
 from calibrant.report.formats import Results
 from calibrant.report.page import TEMPLATES, Page
 from calibrant.report.ranking import Ranking
 
 PAGES: dict[str, Callable[[Results], Page]] = {
+    "answer": answer.page,
     "compare": comparison.page,
     "evaluate": comparison.page,
 }

@@ -1,0 +1,83 @@
+"""`answer`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from calibrant.api.arguments import PathLike, as_list
+from calibrant.api.progress import progress_bar
+from calibrant.api.results import Comparison, check_output
+from calibrant.data.qa import QuestionColumns
+from calibrant.report import answer as report
+from calibrant.workflows.answer import AnswerRequest, run_answer
+
+
+class AnswerComparison(Comparison):
+    """A comparison whose methods are ranked by AURC."""
+
+    @property
+    def table(self) -> pd.DataFrame:
+        return report.table(self.results)
+
+    def _repr_html_(self) -> str:
+        return report.notebook_html(self.results)
+
+
+def answer(
+    model: Any,
+    *,
+    val: Any,
+    test: Any = None,
+    holdout: Any = None,
+    methods: str | Sequence[str] | None = None,
+    member: Any = None,
+    passes: int | None = None,
+    min_accuracy: float | None = None,
+    confidence: float = 0.9,
+    judge: str | None = None,
+    question_column: str | None = None,
+    context_column: str | None = None,
+    answer_column: str | None = None,
+    group_column: str | None = None,
+    prompt: str | None = None,
+    max_length: int | None = None,
+    max_new_tokens: int | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+    out: PathLike | None = None,
+) -> Comparison:
+    """Give a question-answering model a confidence for each answer, chosen by out-of-fold AURC on `val`.
+
+    `model` is the name or folder of an extractive, causal or encoder-decoder transformers model, or the model
+    itself. Each split is SQuAD's JSON, TruthfulQA's CSV, or any table of questions and answers.
+    With `out`, the report, results and predictor are written there. docs/answer.md describes every argument.
+    """
+    request = AnswerRequest(
+        model=model,
+        val=val,
+        test=test,
+        holdout=holdout,
+        methods=methods,
+        member=as_list(member),
+        passes=passes,
+        min_accuracy=min_accuracy,
+        confidence=confidence,
+        judge=judge,
+        columns=QuestionColumns(question_column, context_column, answer_column, group_column),
+        prompt=prompt,
+        max_length=max_length,
+        max_new_tokens=max_new_tokens,
+        tokenizer=tokenizer,
+        trust_remote_code=trust_remote_code,
+        device=device,
+        seed=seed,
+    )
+    check_output(out, "answer", predictor=True)
+    with progress_bar() as progress:
+        result = AnswerComparison(*run_answer(request, progress))
+    if out is not None:
+        result.save(out)
+    return result

@@ -1,0 +1,62 @@
+"""`calibrant answer`."""
+
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+import calibrant
+from calibrant.cli import options as shared
+from calibrant.cli.options import option
+from calibrant.cli.output import say
+from calibrant.methods.qa.registry import SCORES
+
+_METHODS = f"From {', '.join(SCORES)}. The default leaves out those with dropout passes."
+
+
+def answer(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An extractive or generative model's name or folder.")
+    ],
+    val: Annotated[str, option("FILE", "Questions with answers: SQuAD JSON, TruthfulQA CSV, or a table.")],
+    out: shared.Out,
+    test: Annotated[
+        str | None, option("FILE", "Questions for reporting. The default is a third of val.")
+    ] = None,
+    holdout: Annotated[
+        str | None, option("FILE", "Questions for the guarantee. The default is half of val.")
+    ] = None,
+    methods: Annotated[str | None, option("A,B|all", _METHODS)] = None,
+    member: shared.Member = None,
+    passes: Annotated[int | None, option("N", "Dropout passes for each question. The default is 10.")] = None,
+    min_accuracy: Annotated[
+        float | None, option("A", "Abstain so that answers are at least this accurate.")
+    ] = None,
+    confidence: Annotated[float, option("P", "The confidence of the accuracy guarantee.")] = 0.9,
+    judge: Annotated[str | None, option("NAME", "exact-match, f1, contains or closest-reference.")] = None,
+    question_column: Annotated[
+        str | None, option("C", "The column of questions, if it is not found.")
+    ] = None,
+    context_column: Annotated[str | None, option("C", "The column of passages, if it is not found.")] = None,
+    answer_column: Annotated[
+        str | None, option("C", "The column of right answers, if it is not found.")
+    ] = None,
+    group_column: shared.GroupColumn = None,
+    prompt: Annotated[
+        str | None, option("TEXT", "A generative model's prompt, with {question} and {context}.")
+    ] = None,
+    max_length: Annotated[int | None, option("N", "Tokens in a window, or in a prompt.")] = None,
+    max_new_tokens: Annotated[
+        int | None, option("N", "Tokens in a generated answer. The default is 32.")
+    ] = None,
+    trust_remote_code: shared.TrustRemoteCode = False,
+    seed: shared.Seed = 0,
+    device: shared.Device = None,
+) -> None:
+    """Teach a question-answering model when not to answer."""
+    results = calibrant.answer(**locals()).results
+    from calibrant.report.answer import summary
+
+    Console().print(summary(results))
+    say(f"Report: {out / 'report.html'}")
+    say(f"Predictor: {out / 'predictor'}")

@@ -1,0 +1,205 @@
+"""Questions from SQuAD's nested JSON, TruthfulQA's CSV, or any table with a column of questions."""
+
+import ast
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calibrant.core.errors import InputError
+from calibrant.core.records import Record
+from calibrant.data.cells import as_text, fold, is_blank, is_list, shown
+from calibrant.data.qa_judges import Question
+from calibrant.data.sources import Source, read_table, stream_table
+from calibrant.data.table import Table
+
+_QUESTION = ("question", "questions", "query", "prompt")
+_CONTEXT = ("context", "passage", "paragraph", "document")
+_ANSWERS = (
+    "answers",
+    "correct_answers",
+    "references",
+    "answer",
+    "correct_answer",
+    "best_answer",
+    "reference",
+)
+_WRONG = ("incorrect_answers", "wrong_answers")
+_SEPARATORS = {"correct_answers": ";", "incorrect_answers": ";", "wrong_answers": ";"}  # as in TruthfulQA
+_SEPARATORS |= {"answers": "|", "references": "|"}
+
+
+@dataclass(frozen=True)
+class QuestionColumns(Record, tag="qa-columns"):
+    question: str | None = None
+    context: str | None = None
+    answer: str | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class LabelledQuestions:
+    """`groups` holds each row's value in the group column, or "". `columns` are the ones that were read."""
+
+    questions: list[Question]
+    groups: list[str]
+    columns: QuestionColumns
+    warnings: list[str]
+
+
+def read_labelled(source: Source, split: str, columns: QuestionColumns) -> LabelledQuestions:
+    table = _flattened(read_table(source, split))
+    found = QuestionColumns(
+        _question_column(table, columns.question, "--question-column"),
+        _column(table, columns.context, _CONTEXT, "--context-column"),
+        _column(table, columns.answer, _ANSWERS, "--answer-column"),
+        _column(table, columns.group, (), "--group-column"),
+    )
+    if found.answer is None:
+        raise InputError(
+            f"No column of answers was found in {table.name}. {table.describe_columns()} "
+            "Name one with --answer-column."
+        )
+    answers = _references(table, found.answer, required=True)
+    contrast = _column(table, None, _WRONG, "")
+    wrong = _references(table, contrast, required=False) if contrast else [()] * len(table)
+    questions = [
+        replace(question, answers=right, wrong_answers=others)
+        for question, right, others in zip(_questions(table, found), answers, wrong, strict=True)
+    ]
+    groups = (
+        [as_text(cell).strip() for cell in table.cells(found.group)] if found.group else [""] * len(table)
+    )
+    return LabelledQuestions(
+        questions, groups, found, [w for origin in table.origins for w in origin.warnings]
+    )
+
+
+def stream_questions(
+    source: Source, named: QuestionColumns, fitted: QuestionColumns, chunk_rows: int = 256
+) -> Iterator[tuple[Table, list[Question]]]:
+    """Unlabelled rows in chunks. A column that is not `named` is sought under its `fitted` name."""
+    for chunk in stream_table(source, "input", chunk_rows):
+        table = _flattened(chunk)
+        usual = fitted if table.header else QuestionColumns("1", "2")  # pairs of a question and its passage
+        question = _question_column(
+            table, named.question or table.find(usual.question or ""), "--text-column"
+        )
+        contexts = (usual.context, *_CONTEXT) if usual.context else ()
+        context = _column(table, named.context, contexts, "--text-pair-column")
+        if context is None and fitted.context is not None:
+            raise InputError(
+                f"The predictor was fitted on questions with passages, but {table.name} has none. "
+                f"{table.describe_columns()} Add a column named {fitted.context!r}."
+            )
+        yield table, _questions(table, QuestionColumns(question, context))
+
+
+def _column(table: Table, named: str | None, usual: Sequence[str], flag: str) -> str | None:
+    if named is not None:
+        return table.require(named, flag)
+    return next(filter(None, map(table.find, usual)), None)
+
+
+def _question_column(table: Table, named: str | None, flag: str) -> str:
+    column = _column(table, named, _QUESTION, flag)
+    if column is None and len(table.names) > 1:
+        raise InputError(
+            f"No column of questions was found in {table.name}. {table.describe_columns()} "
+            f"Name it 'question', or give its name with {flag}."
+        )
+    return column or table.names[0]
+
+
+def _questions(table: Table, columns: QuestionColumns) -> list[Question]:
+    assert columns.question is not None
+    asked = _texts(table, columns.question)
+    for row in (row for row, text in enumerate(asked) if not text):
+        raise InputError(f"{table.where(row)}: the question is blank. Fill it in, or remove the row.")
+    passages = _texts(table, columns.context) if columns.context else [""] * len(table)
+    return [Question(*pair) for pair in zip(asked, passages, strict=True)]
+
+
+def _texts(table: Table, column: str) -> list[str]:
+    cells = table.cells(column)
+    for row in (row for row, cell in enumerate(cells) if is_list(cell) or isinstance(cell, Mapping)):
+        raise InputError(f"{table.where(row)}: column {column!r} holds {shown(cells[row])}. Give one text.")
+    # Half of a surrogate pair would crash a tokenizer.
+    return [
+        as_text(cell).strip().encode("utf-16", "surrogatepass").decode("utf-16", "replace") for cell in cells
+    ]
+
+
+def _references(table: Table, column: str, *, required: bool) -> list[tuple[str, ...]]:
+    """A blank cell is a missing label. Only an empty list says that a question has no answer."""
+    separator, rows = _SEPARATORS.get(fold(column)), []
+    for row, cell in enumerate(table.cells(column)):
+        texts = None if required and is_blank(cell) else _listed(_parsed(cell, separator))
+        if texts is None:
+            raise InputError(
+                f"{table.where(row)}: column {column!r} holds {shown(cell)}. Give an answer, a list of "
+                'answers such as ["Paris", "the capital"], or [] if the question has no answer.'
+            )
+        rows.append(tuple(dict.fromkeys(text.strip() for text in texts if text.strip())))
+    return rows
+
+
+def _parsed(cell: Any, separator: str | None) -> Any:
+    """A list that was written into a text cell, as JSON, as Python prints it, or with a separator."""
+    if not isinstance(cell, str):
+        return cell
+    if cell.lstrip().startswith(("[", '{"text"', "{'text'")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                return parse(cell.strip())
+        if cell.lstrip().startswith("{"):
+            return {}
+    return cell.split(separator) if separator else cell
+
+
+def _listed(value: Any) -> list[str] | None:
+    """The texts in a value, in a list of them, or under "text" as SQuAD has them. None if there are none."""
+    if isinstance(value, Mapping):
+        return _listed(value["text"]) if "text" in value else None
+    if not is_list(value):
+        # A column of whole numbers with a gap in it is read as floats.
+        return [as_text(int(value) if isinstance(value, float) and value.is_integer() else value)]
+    parts = [_listed(item) for item in value]
+    return None if None in parts else [text for part in parts for text in part or ()]
+
+
+def _flattened(table: Table) -> Table:
+    """SQuAD's articles as one row a question. Any other table is left as it is."""
+    if "paragraphs" not in table.names or table.find("question"):
+        return table
+    rows, articles = [], []
+    for at, article in enumerate(table.frame.to_dict("records")):
+        try:
+            found = [
+                {
+                    "id": asked.get("id"),
+                    "title": article.get("title"),
+                    "context": paragraph["context"],
+                    "question": asked["question"],
+                    "answers": [] if asked.get("is_impossible") else _listed(asked.get("answers")),
+                }
+                for paragraph in article["paragraphs"]
+                for asked in paragraph["qas"]
+            ]
+        except (KeyError, TypeError, AttributeError) as error:
+            raise InputError(
+                f"{table.where(at)} is not a SQuAD article. Each of its paragraphs needs a 'context' and a "
+                "list 'qas', whose items each have a 'question'."
+            ) from error
+        rows += [row | {"answers": None} if row["answers"] == [""] else row for row in found]
+        articles += [at] * len(found)
+    if not rows:
+        raise InputError(f"{table.name} holds no questions. Give a file with at least one.")
+    origins = tuple(replace(origin, unit="question") for origin in table.origins)
+    parts = table.parts[articles]
+    numbers = pd.Series(parts).groupby(parts).cumcount().to_numpy(np.int64) + 1
+    return Table(table.name, pd.DataFrame(rows, dtype=object), origins, parts, numbers)

@@ -1,0 +1,1 @@
+"""Scores that say how likely an answer is to be right."""

@@ -1,0 +1,134 @@
+"""Fit each score on val, and score each val answer with a fit that never saw its fold."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from calibrant.core.method import SharedWork, without
+from calibrant.methods.qa.logistic import fit_logistic
+from calibrant.methods.qa.registry import SCORES
+from calibrant.methods.qa.score import (
+    OWN,
+    AnswerScore,
+    Signals,
+    fixed_signals,
+    head_signals,
+    layer_states,
+    source_of,
+)
+from calibrant.methods.qa.variance import VarianceHead, fit_variance_head
+from calibrant.metrics import aurc
+from calibrant.models.qa.evidence import Answer
+
+Folds = tuple[int, ...]
+
+_LINK_PENALTY = 0.1
+_SIGNAL_PENALTY = 30.0
+_STATE_PENALTIES = (64.0, 8.0, 1.0)  # times the number of state features
+
+
+@dataclass(frozen=True)
+class FittedScore:
+    """`out_of_fold` is each val answer's log odds. `seconds` is what the score would cost alone."""
+
+    score: AnswerScore
+    out_of_fold: Tensor
+    seconds: float
+
+
+class Validation:
+    """Judged answers in three or more folds. Work that several scores need is done once."""
+
+    def __init__(self, answers: Sequence[Answer], right: Tensor, folds: Tensor, seed: int) -> None:
+        self._answers, self._right, self._folds, self._seed = answers, right, folds, seed
+        self._fixed, self._states = fixed_signals(answers), layer_states(answers)
+        self._shared = SharedWork()
+
+    def cross_fit(self, name: str) -> FittedScore:
+        start, folds = time.perf_counter(), tuple(self._folds.unique().tolist())
+        out_of_fold = torch.empty(len(self._answers), dtype=torch.float64)
+        for fold in folds:
+            score = self._fit(name, without(folds, fold))
+            out_of_fold[self._rows((fold,))] = score.log_odds(self._answers_of((fold,)))
+        score = self._fit(name, folds)
+        return FittedScore(score, out_of_fold, time.perf_counter() - start + self._shared.settle())
+
+    def _rows(self, folds: Folds) -> Tensor:
+        """Indices, fold by fold."""
+        return torch.cat([(self._folds == fold).nonzero()[:, 0] for fold in folds])
+
+    def _answers_of(self, folds: Folds) -> list[Answer]:
+        return [self._answers[row] for row in self._rows(folds).tolist()]
+
+    def _head(self, folds: Folds) -> VarianceHead:
+        right = self._right[self._rows(folds)]
+        return self._shared.get(folds, lambda: fit_variance_head(self._answers_of(folds), right, self._seed))
+
+    def _held_out_head_signals(self, folds: Folds, fold: int) -> Signals:
+        return self._shared.get(
+            (folds, fold), lambda: head_signals(self._answers_of((fold,)), self._head(without(folds, fold)))
+        )
+
+    def _signals(self, folds: Folds, with_head: bool) -> Signals:
+        """The signals of these folds. Those of the head come from heads fitted on the others among them."""
+        rows = self._rows(folds)
+        signals = {name: values[rows] for name, values in self._fixed.items()}
+        if not with_head:
+            return signals
+        parts = [self._held_out_head_signals(folds, fold) for fold in folds]
+        return signals | {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+    def _fit(self, name: str, folds: Folds) -> AnswerScore:
+        if name == "map":
+            return AnswerScore({OWN: 1.0})
+        with_head = name in ("mean-variance", "composed", "combiner")
+        signals, right = self._signals(folds, with_head), self._right[self._rows(folds)]
+        state_weights = None
+        if name == "combiner":
+            weights, state_weights, bias = self._combine(torch.stack(list(signals.values()), 1), folds)
+        else:  # One statistic, and one way to reduce it over the steps: the best on these folds.
+            own = [signal for signal in signals if source_of(signal) == name]
+            best = min(own, key=lambda signal: aurc(signals[signal], ~right))
+            signals = {best: signals[best]}
+            weights, bias = fit_logistic(signals[best][:, None], right, _LINK_PENALTY)
+        first, entry = self._answers[0], SCORES[name]
+        return AnswerScore(
+            dict(zip(signals, weights.tolist(), strict=True)),
+            bias,
+            self._head(folds) if with_head else None,
+            state_weights,
+            len(first.dropout.log_probs) if first.dropout and (entry.dropout or name == "combiner") else 0,
+            bool(first.members) and (entry.members or name in ("composed", "combiner")),
+        )
+
+    def _combine(self, signals: Tensor, folds: Folds) -> tuple[Tensor, Tensor, float]:
+        """Weigh the signals, then let the layer states correct them as far as held-out folds bear out.
+
+        The model's own probability is hardly penalised, so with few rows the combiner stays close to it.
+        """
+        rows = self._rows(folds)
+        right, states, fold_of = self._right[rows], self._states[rows], self._folds[rows]
+        penalties = torch.full((signals.shape[1],), _SIGNAL_PENALTY)
+        penalties[list(self._fixed).index(OWN)] = _LINK_PENALTY
+        weights, bias = fit_logistic(signals, right, penalties)
+        offset = (signals @ weights + bias).float()
+
+        def correction(penalty: float, kept: Tensor | slice) -> tuple[Tensor, float]:
+            return fit_logistic(states[kept], right[kept], penalty * states.shape[1], offset[kept])
+
+        def held_out_loss(penalty: float) -> float:
+            loss = 0.0
+            for held in (fold_of == fold for fold in folds):
+                slopes, shift = correction(penalty, ~held)
+                logits = offset[held] + states[held].double() @ slopes + shift
+                loss += float(
+                    F.binary_cross_entropy_with_logits(logits, right[held].double(), reduction="sum")
+                )
+            return loss
+
+        slopes, shift = correction(min(_STATE_PENALTIES, key=held_out_loss), slice(None))
+        return weights, slopes, bias + shift

@@ -1,0 +1,104 @@
+"""A fitted score: the probability that an answer is right, as a logistic function of named signals."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from calibrant.core.records import Record
+from calibrant.methods.qa.spread import logit_variance, spread_signals
+from calibrant.methods.qa.steps import Layout
+from calibrant.methods.qa.variance import VarianceHead
+from calibrant.models.qa.evidence import Answer, log_odds
+
+Signals = dict[str, Tensor]
+"""One number an answer under each name, "SOURCE/WHAT". Saved scores hold the names, so they never change."""
+
+OWN = "map/probability"
+_CHUNK = 256
+
+
+@dataclass(frozen=True)
+class AnswerScore(Record, tag="qa-score"):
+    """sigmoid(Σ weight · signal + state_weights · states + bias).
+
+    `dropout_passes` and `uses_members` say what the answers must carry, beyond the plain pass.
+    """
+
+    weights: dict[str, float]
+    bias: float = 0.0
+    head: VarianceHead | None = None
+    state_weights: Tensor | None = None
+    dropout_passes: int = 0
+    uses_members: bool = False
+
+    def log_odds(self, answers: Sequence[Answer]) -> Tensor:
+        """(answers,) in float64. Unlike the probability, it does not saturate into ties."""
+        return torch.cat([self._chunk(answers[at : at + _CHUNK]) for at in range(0, len(answers), _CHUNK)])
+
+    def _chunk(self, answers: Sequence[Answer]) -> Tensor:
+        signals = fixed_signals(answers) | (head_signals(answers, self.head) if self.head else {})
+        total = torch.stack([weight * signals[name] for name, weight in self.weights.items()]).sum(0)
+        if self.state_weights is not None:
+            total += layer_states(answers).double() @ self.state_weights.double()
+        return total + self.bias
+
+
+def fixed_signals(answers: Sequence[Answer]) -> Signals:
+    """The signals that need no fitting, from whatever passes the answers carry."""
+    layout = Layout.of(answers)
+    signals = {
+        OWN: log_odds(torch.tensor([answer.log_confidence for answer in answers], dtype=torch.float64))
+    }
+    summaries = torch.tensor([list(answer.summaries.values()) for answer in answers], dtype=torch.float64)
+    signals |= _from("summary", dict(zip(answers[0].summaries, summaries.T, strict=True)))
+    if answers[0].dropout:
+        noisy = torch.cat([answer.dropout.log_probs for answer in answers if answer.dropout], 1)
+        signals |= _from("mc-dropout", spread_signals(noisy, layout))
+    if answers[0].members:
+        signals |= _from("ensemble", spread_signals(_ensemble(answers), layout))
+    return signals
+
+
+def head_signals(answers: Sequence[Answer], head: VarianceHead) -> Signals:
+    """The mean-variance head on the plain pass and, composed, on every dropout pass and member.
+
+    Composed, the total variance is mean σ² + var μ. A member's states are not the head's inputs, so it is
+    given the σ of the plain pass.
+    """
+    layout = Layout.of(answers)
+    plain = torch.cat([answer.plain.log_probs for answer in answers], 1)
+    sigma = torch.cat([head.sigma(answer.plain.states) for answer in answers], 1)
+    own = {"probability": head.odds(plain, sigma, layout), **layout.doubts("variance", sigma[0].square())}
+    signals = _from("mean-variance", own)
+    if noisy := [answer.dropout for answer in answers if answer.dropout]:
+        passes = torch.cat([steps.log_probs for steps in noisy], 1)
+        sigmas = torch.cat([head.sigma(steps.states) for steps in noisy], 1)
+        if answers[0].members:
+            members = _ensemble(answers)[1:]
+            passes, sigmas = torch.cat([passes, members]), torch.cat([sigmas, sigma.expand(len(members), -1)])
+        total = sigmas.square().mean(0) + logit_variance(passes)
+        both = {"probability": head.odds(passes, sigmas, layout), **layout.doubts("variance", total)}
+        signals |= _from("composed", both)
+    return signals
+
+
+def layer_states(answers: Sequence[Answer]) -> Tensor:
+    """The first, last and pooled states, normalised and averaged over depths: (answers, 3·size)."""
+    normalised = (F.layer_norm(answer.layers.float(), answer.layers.shape[-1:]) for answer in answers)
+    return torch.stack([depths.mean(0).flatten() for depths in normalised])
+
+
+def source_of(signal: str) -> str:
+    return signal.partition("/")[0]
+
+
+def _ensemble(answers: Sequence[Answer]) -> Tensor:
+    """(models, steps, choices) log probabilities, the main model's first."""
+    return torch.cat([torch.stack([answer.plain.log_probs[0], *answer.members]) for answer in answers], 1)
+
+
+def _from(source: str, signals: Signals) -> Signals:
+    return {f"{source}/{name}": values for name, values in signals.items()}

@@ -1,0 +1,1 @@
+"""Question-answering models, extractive and generative, read once into answers and their evidence."""

@@ -1,0 +1,214 @@
+"""A question-answering model as the rest of the package sees it."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.errors import InputError
+from calibrant.data.qa_judges import Question
+from calibrant.models import batching, huggingface, weights
+from calibrant.models.dropout import FixedDropout, dropout_on
+from calibrant.models.qa.evidence import Answer, Reader, Reading, Steps, Trace, compact, condense
+from calibrant.models.qa.extractive import ExtractiveReader
+from calibrant.models.qa.generative import GenerativeReader
+from calibrant.models.qa.noise import inserted_dropout, insertion_sites
+from calibrant.models.qa.store import TraceStore, digest
+from calibrant.models.tokenizer import Tokenizer
+
+_MOST_QUESTIONS = 32  # in a batch: generation keeps the logits of every step
+
+
+class Answerer:
+    """Made by `open_answerer`. It works on a private copy, so the user's model is never changed."""
+
+    def __init__(
+        self,
+        original: nn.Module,
+        tokenizer: Tokenizer,
+        reading: Reading,
+        device: torch.device,
+        source: str | None,
+    ) -> None:
+        self.source, self.name, self.reading = source, source or type(original).__name__, reading
+        self.max_length: int | None = reading.max_length
+        self.fingerprint = weights.fingerprint(original)
+        self.tokenizer_fingerprint: str | None = tokenizer.fingerprint
+        self._original, self._tokenizer, self._edits = original, tokenizer, weights.edit_count(original)
+        self._module: Any = weights.private_copy(original, device)
+        kind = ExtractiveReader if reading.kind == "extractive" else GenerativeReader
+        self._reader: Reader[Any] = kind(tokenizer.inner, reading)
+        self._budget = batching.CPU_TOKENS if device.type == "cpu" else batching.ACCELERATOR_TOKENS
+        self._lock = threading.RLock()
+        generation = getattr(self._module, "generation_config", None)
+        self._key = digest(
+            [self.fingerprint, type(original).__name__, huggingface.settings(self._module.config)],
+            [tokenizer.settings, tokenizer.inner.chat_template, generation and generation.to_diff_dict()],
+            [vars(reading), weights.float_type(original), device.type],
+        )
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._lock, torch.no_grad():
+            edits = weights.edit_count(self._original)
+            if edits != self._edits and weights.fingerprint(self._original) != self.fingerprint:
+                raise InputError(
+                    f"The weights of {self.name} have changed since the fit. Restore them, or fit again."
+                )
+            self._edits = edits
+            yield
+
+    def check(self, questions: Sequence[Question]) -> None:
+        """Raise now for any question that could not be put to the model."""
+        with self._running():
+            for question in questions:
+                self._reader.prompt(question)
+
+    def answer(
+        self, questions: Sequence[Question], *, cache: bool = True, progress: Progress = no_progress
+    ) -> list[Answer]:
+        """One plain pass for each question that the cache does not hold."""
+        store, keys = TraceStore(self._key, cache), [_key(question) for question in questions]
+        with self._running():
+            prompts = [self._reader.prompt(question) for question in questions]
+            traces = {key: trace for key in set(keys) if (trace := store.get(key)) is not None}
+            missing = {key: prompt for key, prompt in zip(keys, prompts, strict=True) if key not in traces}
+            total = len(traces) + len(missing)
+            progress("Answering", len(traces), total)
+            for batch in self._batches({key: prompt.size for key, prompt in missing.items()}):
+                start = time.perf_counter()
+                found = self._reader.read(self._module, [missing[key] for key in batch])
+                for key, trace in zip(batch, found, strict=True):
+                    traces[key] = _timed(self._finite(trace), start, len(batch))
+                for key in batch:
+                    store.put(key, traces[key])
+                progress("Answering", len(traces), total)
+            return [
+                _charged(self._reader.answer(question, prompt, traces[key]), "plain", [traces[key]])
+                for question, prompt, key in zip(questions, prompts, keys, strict=True)
+            ]
+
+    def _batches(self, sizes: dict[str, int]) -> Iterator[list[str]]:
+        """Longest first: if memory is too small, the run fails at once."""
+        order, start = sorted(sizes, key=sizes.__getitem__, reverse=True), 0
+        while start < len(order):
+            count = min(max(1, self._budget // sizes[order[start]]), _MOST_QUESTIONS)
+            yield order[start : start + count]
+            start += count
+
+    def _finite(self, trace: Trace) -> Trace:
+        if not all(part.isfinite().all() for part in trace.values()):
+            raise InputError(
+                f"{self.name} gave outputs that are not finite. Check its weights, or load it in float32."
+            )
+        return trace
+
+    @cached_property
+    def has_dropout(self) -> bool:
+        """Whether training mode makes the model drop anything, in a module, a function or fused attention."""
+        question = Question("Is it?", "It is.")
+        with self._running(), dropout_on(self._module), FixedDropout(0, 0, 1, {}) as seen:
+            prompt = self._reader.prompt(question)
+            self._reader.replay(self._module, prompt, torch.zeros(2, dtype=torch.long))
+        return bool(seen.shapes)
+
+    def with_dropout(
+        self,
+        questions: Sequence[Question],
+        answers: Sequence[Answer],
+        passes: int,
+        seed: int,
+        *,
+        cache: bool = True,
+        progress: Progress = no_progress,
+    ) -> list[Answer]:
+        """The answers with `dropout` filled in. Masks depend on the seed, the pass and the question alone."""
+        sites = [] if self.has_dropout else insertion_sites(self._module)
+        store, noisy = TraceStore(self._key, cache), []
+
+        def drawn(question: Question, answer: Answer, draw: int) -> Trace:
+            masks = FixedDropout(int(digest(seed, _key(question)), 16), draw, 1, {})
+            with dropout_on(self._module), inserted_dropout(sites), masks:
+                replayed = self._reader.replay(self._module, self._reader.prompt(question), answer.choices)
+            return self._condensed(answer, *replayed)
+
+        with self._running():
+            for question, answer in zip(questions, answers, strict=True):
+                traces = [
+                    _cached(store, _key(question, answer, seed, draw), partial(drawn, question, answer, draw))
+                    for draw in range(passes)
+                ]
+                steps = Steps(
+                    *(torch.stack([trace[name] for trace in traces]) for name in ("log_probs", "states"))
+                )
+                noisy.append(_charged(replace(answer, dropout=steps), "dropout", traces))
+                progress("Dropout passes", len(noisy), len(answers))
+        return noisy
+
+    def as_member(
+        self,
+        questions: Sequence[Question],
+        answers: Sequence[Answer],
+        *,
+        cache: bool = True,
+        progress: Progress = no_progress,
+    ) -> list[Answer]:
+        """Another model's answers, with this model's view of each added to its `members`."""
+        store, judged = TraceStore(self._key, cache), []
+
+        def view(question: Question, answer: Answer) -> Trace:
+            replayed = self._reader.replay(self._module, self._reader.prompt(question), answer.choices)
+            return {"log_probs": self._condensed(answer, *replayed)["log_probs"]}
+
+        with self._running():
+            for question, answer in zip(questions, answers, strict=True):
+                trace = _cached(store, _key(question, answer), partial(view, question, answer))
+                members = (*answer.members, trace["log_probs"])
+                judged.append(_charged(replace(answer, members=members), "members", [trace]))
+                progress(f"Member {self.name}", len(judged), len(answers))
+        return judged
+
+    def _condensed(self, answer: Answer, logits: torch.Tensor, states: torch.Tensor) -> Trace:
+        if int(answer.candidates.max()) >= logits.shape[1]:
+            raise InputError(
+                f"{self.name} has fewer outputs than the main model. Give members of one family."
+            )
+        return self._finite({"log_probs": condense(logits, answer.candidates), "states": compact(states)})
+
+    def save(self, folder: Path) -> None:
+        """Write safetensors weights, the config and the tokenizer, for `open_answerer` to read back."""
+        with self._running(), huggingface.quiet():
+            pristine: Any = weights.private_copy(
+                self._original, torch.device("cpu")
+            )  # saving edits the config
+            pristine.save_pretrained(folder)
+            self._tokenizer.save(folder)
+
+
+def _key(question: Question, answer: Answer | None = None, *draw: int) -> str:
+    return digest(question.text, question.context, answer and answer.candidates.tolist(), draw)
+
+
+def _cached(store: TraceStore, key: str, compute: Callable[[], Trace]) -> Trace:
+    if (trace := store.get(key)) is None:
+        start = time.perf_counter()
+        store.put(key, trace := _timed(compute(), start))
+    return trace
+
+
+def _timed(trace: Trace, start: float, sharers: int = 1) -> Trace:
+    return trace | {"seconds": torch.tensor((time.perf_counter() - start) / sharers)}
+
+
+def _charged(answer: Answer, stage: str, traces: Sequence[Trace]) -> Answer:
+    """The answer with what these traces cost when they were first computed."""
+    seconds = answer.seconds.get(stage, 0.0) + sum(float(trace["seconds"]) for trace in traces)
+    return replace(answer, seconds=answer.seconds | {stage: seconds})

@@ -1,0 +1,135 @@
+"""What reading a question leaves behind, in one form for every kind of model.
+
+An answer is a run of choices, or steps: a span's start and end, or each generated token.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from calibrant.core.records import Record
+from calibrant.data.qa_judges import Question
+
+CANDIDATES = 8
+IMPOSSIBLE = -60.0  # a log probability that stands in for −∞, so that means and variances stay finite
+_DEPTHS = 6
+
+Trace = dict[str, Tensor]
+"""The model's raw outputs for one question. This is what the disk cache holds."""
+
+
+@dataclass(frozen=True)
+class Reading(Record, tag="qa-reading"):
+    """How questions are put to a model. `kind` is extractive, causal or encoder-decoder."""
+
+    kind: str = ""
+    max_length: int = 0
+    allow_null: bool = False
+    max_new_tokens: int = 0
+    prompt: str | None = None
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Each step's distribution in each of some passes.
+
+    `log_probs` is (passes, steps, CANDIDATES + 1): the choice that was made, its nearest rivals in the plain
+    pass, and all others together. `states`, (passes, steps, size), holds the last hidden state behind each.
+    """
+
+    log_probs: Tensor
+    states: Tensor
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An answer, which is empty for "no answer", and the evidence for it.
+
+    `log_confidence` is the log of the model's own probability: that of the span, or the geometric mean over
+    generated tokens. `candidates` is (steps, CANDIDATES). `summaries` are named numbers from the plain pass.
+    `layers` is (depths, 3, size): the states at the first step, at the last, and pooled.
+    """
+
+    text: str
+    log_confidence: float
+    candidates: Tensor
+    plain: Steps
+    summaries: dict[str, float]
+    layers: Tensor
+    truncated: bool = False
+    dropout: Steps | None = None
+    members: tuple[Tensor, ...] = ()  # each one's log probabilities, (steps, CANDIDATES + 1)
+    seconds: dict[str, float] = field(default_factory=dict)  # of the plain, dropout and member passes
+
+    @property
+    def choices(self) -> Tensor:
+        return self.candidates[:, 0]
+
+
+class Sized(Protocol):
+    @property
+    def size(self) -> int:
+        """Tokens that the model reads."""
+
+
+P = TypeVar("P", bound=Sized)
+
+
+@dataclass(frozen=True)
+class Reader(ABC, Generic[P]):
+    """Puts questions to a model. The model must be in evaluation mode."""
+
+    tokenizer: Any
+    reading: Reading
+
+    @abstractmethod
+    def prompt(self, question: Question) -> P: ...
+
+    @abstractmethod
+    def read(self, model: Any, prompts: Sequence[P]) -> list[Trace]:
+        """Answer a batch. A trace does not depend on its batch mates."""
+
+    @abstractmethod
+    def answer(self, question: Question, prompt: P, trace: Trace) -> Answer: ...
+
+    @abstractmethod
+    def replay(self, model: Any, prompt: P, choices: Tensor) -> tuple[Tensor, Tensor]:
+        """Take the same steps again, and return their logits, (steps, options), and last states."""
+
+
+def rivals(logits: Tensor, chosen: Tensor) -> Tensor:
+    """Each step's choice, then the best of the others: (steps, CANDIDATES), or fewer if there are no more."""
+    favoured = logits.scatter(1, chosen[:, None], math.inf)
+    return favoured.topk(min(CANDIDATES, logits.shape[1]), 1).indices
+
+
+def condense(logits: Tensor, candidates: Tensor) -> Tensor:
+    """Log probabilities of the candidates, and of everything else: (steps, CANDIDATES + 1)."""
+    log_probs = logits.double().log_softmax(-1)
+    rest = log_probs.scatter(1, candidates, -math.inf).logsumexp(1, keepdim=True)
+    absent = log_probs.new_full((len(logits), CANDIDATES - candidates.shape[1]), IMPOSSIBLE)
+    return torch.cat([log_probs.gather(1, candidates), absent, rest], 1).clamp_min(IMPOSSIBLE)
+
+
+def log_odds(log_probability: Tensor) -> Tensor:
+    """log(p / (1 − p)) from log p, finite at p = 1."""
+    bounded = log_probability.clamp(max=-1e-12)
+    return bounded - (-bounded.expm1()).log()
+
+
+def kept_depths(hidden_states: Sequence[Tensor]) -> list[Tensor]:
+    """A few evenly spaced blocks' outputs, lowest first and ending with the last."""
+    blocks = [state for state in hidden_states[1:] if state.shape == hidden_states[-1].shape]
+    count = min(_DEPTHS, len(blocks))
+    return [blocks[math.ceil(len(blocks) * step / count) - 1] for step in range(1, count + 1)]
+
+
+def compact(states: Tensor) -> Tensor:
+    """States as they are stored: half precision, on the CPU."""
+    limit = torch.finfo(torch.float16).max
+    return states.float().clamp(-limit, limit).half().cpu().contiguous()

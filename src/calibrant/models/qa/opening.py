@@ -1,0 +1,111 @@
+"""Open a question-answering model from a name, a folder or memory, and refuse what cannot work."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import nn
+
+from calibrant.core.errors import InputError
+from calibrant.models import huggingface, weights
+from calibrant.models.opening import find_tokenizer, unwrap
+from calibrant.models.qa.answerer import Answerer
+from calibrant.models.qa.evidence import Reading
+from calibrant.models.tokenizer import Tokenizer
+
+ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module
+
+_LOADERS = {
+    "extractive": "AutoModelForQuestionAnswering",
+    "causal": "AutoModelForCausalLM",
+    "encoder-decoder": "AutoModelForSeq2SeqLM",
+}
+_WINDOW, _LONGEST_PROMPT, _FEWEST_TOKENS, _NEW_TOKENS = 384, 2048, 16, 32
+
+
+def open_answerer(
+    model: ModelSource,
+    reading: Reading,
+    *,
+    tokenizer: Any = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+) -> Answerer:
+    """What `reading` leaves empty or zero is set from the model."""
+    asked = None if device is None else weights.parse_device(device)
+    source = None
+    if isinstance(model, str | os.PathLike):
+        source = huggingface.locate(model if isinstance(model, str) else Path(model))
+        module = _load(source, trust_remote_code)
+    else:
+        module = unwrap(model)
+    name = source or type(module).__name__
+    if not huggingface.reads_tokens(module):
+        raise InputError(f"{name} is not a transformers model of text. Give one, or its name or folder.")
+    kind = _kind(module.config, [base.__name__ for base in type(module).__mro__], name)
+    found = find_tokenizer(module, source, tokenizer, trust_remote_code)
+    if found is None:
+        raise InputError(f"{name} has no tokenizer. Save one in its folder, or pass tokenizer=.")
+    reader = Tokenizer(found)
+    if kind == "extractive" and not found.is_fast:
+        raise InputError(f"The tokenizer of {name} cannot map tokens back to text. Give its fast tokenizer.")
+    place = weights.choose_device(module, asked)
+    if source is not None and place.type == "cpu" and weights.float_type(module) != torch.float64:
+        module.float()  # most CPUs are many times slower in half precision
+    return Answerer(module, reader, _completed(reading, kind, module, reader, name), place, source)
+
+
+def open_member(model: ModelSource, main: Answerer, **options: Any) -> Answerer:
+    """A model whose steps line up with those of `main`."""
+    member = open_answerer(model, main.reading, **options)
+    if member.tokenizer_fingerprint != main.tokenizer_fingerprint:
+        raise InputError(
+            f"The member {member.name} has another tokenizer than {main.name}, so their answers cannot be "
+            "compared token by token. Give members that share a tokenizer."
+        )
+    return member
+
+
+def _kind(config: Any, classes: list[str], name: str) -> str:
+    names = " ".join(classes)
+    if "ForQuestionAnswering" in names:
+        return "extractive"
+    if config.is_encoder_decoder and ("ForConditionalGeneration" in names or "GenerationMixin" in names):
+        return "encoder-decoder"
+    if "ForCausalLM" in names or "LMHeadModel" in names:
+        return "causal"
+    raise InputError(
+        f"{name} is a {classes[0] if classes else 'model of no stated class'}, which does not answer "
+        "questions. Give a model fine-tuned for extractive question answering, or one that generates text."
+    )
+
+
+def _load(source: str, trust_remote_code: bool) -> Any:
+    def loader(config: Any) -> str:
+        return _LOADERS[_kind(config, config.architectures or [], source)]
+
+    return huggingface.load_trained(source, loader, "question answering", trust_remote_code=trust_remote_code)
+
+
+def _completed(reading: Reading, kind: str, module: Any, tokenizer: Tokenizer, name: str) -> Reading:
+    if reading.kind not in ("", kind):
+        raise InputError(f"{name} is {kind}, but a model that is {reading.kind} is needed here. Give one.")
+    if kind == "extractive" and (reading.prompt or reading.max_new_tokens):
+        raise InputError(f"{name} points at spans and writes nothing. Remove --prompt and --max-new-tokens.")
+    new = 0 if kind == "extractive" else reading.max_new_tokens or _NEW_TOKENS
+    positions, reserved = huggingface.position_limit(module), new if kind == "causal" else 0
+    limits = [limit - reserved for limit in (positions, tokenizer.limit) if limit is not None]
+    length = reading.max_length or min([_WINDOW if kind == "extractive" else _LONGEST_PROMPT, *limits])
+    if length < _FEWEST_TOKENS:
+        raise InputError(
+            f"Only {max(length, 0)} tokens are left for a question and its passage, and {_FEWEST_TOKENS} are "
+            f"needed. Raise --max-length{', or lower --max-new-tokens' if reserved else ''}."
+        )
+    if positions is not None and max(length + reserved, new) > positions:
+        raise InputError(
+            f"{name} takes at most {positions:,} tokens, but {max(length + reserved, new):,} were asked for. "
+            f"Lower --max-length{' or --max-new-tokens' if new else ''}."
+        )
+    return replace(reading, kind=kind, max_length=length, max_new_tokens=new)
