@@ -76,9 +76,8 @@ def _figures(ranking: Ranking) -> Iterator[tuple[str, Axes]]:
     risk = decision_plots.risk_coverage(Ranking({**results, "risk_coverage": curves}))
     risk.set_xlabel("Questions answered, most confident first")
     yield "risk-coverage", risk
-    honesty = method_plots.reliability(ranking, results["reliability"]["test"], ranking.pair)
-    honesty.set(xlabel="Stated confidence", ylabel="How often the answer is right")
-    yield "reliability", honesty
+    as_classifier = Ranking({**results, "task": "multiclass"})  # whose diagram is also of being right
+    yield "reliability", method_plots.reliability(as_classifier, results["reliability"]["test"], ranking.pair)
     if names := [name for name in ranked(ranking) if name != "map"]:
         for split in ("val", "test"):
             axes = row_axes(names, "Change in AURC from map (left is better)")
