@@ -30,7 +30,7 @@ class Sampler(HeadMethod):
     draws: int = 64
     burn_in: int = 20
     min_steps: int = 80
-    max_steps: int = 400
+    max_steps: int = 800
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -150,9 +150,7 @@ def fit_curvature(structure: str, likelihood: Likelihood, design: Tensor, logits
         parts = zip(weights.split(_ROWS_AT_ONCE), design.split(_ROWS_AT_ONCE), strict=True)
         return Diagonal(torch.stack([w.T @ x.square() for w, x in parts]).sum(0))
     if structure == "kronecker":
-        g, outputs = _decompose(likelihood.hessian_sum(logits.double()) / len(design), design)
-        a, inputs = _decompose(gram(design), design)
-        return Kronecker(torch.outer(g, a), outputs, inputs)
+        return kronecker(likelihood.hessian_sum(logits.double()) / len(design), gram(design), design)
     if structure == "blocks":
         values, bases = zip(*(_decompose(gram(design, w), design) for w in weights.T), strict=True)
         return Blocks(torch.stack(values), torch.stack(bases))
@@ -164,6 +162,12 @@ def fit_curvature(structure: str, likelihood: Likelihood, design: Tensor, logits
             hessian -= gram((p[:, :, None] * x[:, None]).flatten(1))
     spectrum, basis = _decompose(hessian, design)
     return Full(spectrum.view(logits.shape[1], -1), basis)
+
+
+def kronecker(outputs: Tensor, inputs: Tensor, like: Tensor) -> Kronecker:
+    """The curvature `outputs` ⊗ `inputs`, in the dtype of `like`."""
+    (g, output_basis), (a, input_basis) = _decompose(outputs, like), _decompose(inputs, like)
+    return Kronecker(torch.outer(g, a), output_basis, input_basis)
 
 
 def gram(design: Tensor, weights: Tensor | None = None) -> Tensor:

@@ -6,6 +6,7 @@ head refitted on them from nothing is worse on fresh rows than the trained one. 
 the Laplace evidence unless it is given.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -120,20 +121,27 @@ class Site:
 
 
 def _evidence_precision(energy: Energy, curvature: Curvature, trained: bool) -> float:
-    """The τ that maximises the Laplace evidence, on a grid with 20 points a decade.
+    """For a head `trained` on these rows, the evidence's data term is −τ‖W‖²/2.
 
-    For a head `trained` on these rows, log evidence = −τ‖W‖²/2 − ½ Σ ln(1 + λe/τ) + const. For one that has
-    not seen them, with gradient g in the eigenbasis, the first term becomes ½ Σ g²/(λe + τ). The grid
-    ends at the largest eigenvalue, so that rows always have a say and the epistemic part never vanishes.
+    For one that has not seen them, with gradient g in the eigenbasis, it is ½ Σ g²/(λe + τ).
     """
     head, eigenvalues = energy.centre, energy.tempering * curvature.eigenvalues.double()
+    if trained:
+        norm = head.double().square().sum().item()
+        return best_precision(eigenvalues, lambda precision: -precision * norm)
+    pull = curvature.rotate(energy(head[None])[1][0]).double().square()
+    return best_precision(eigenvalues, lambda precision: (pull / (eigenvalues + precision)).sum().item())
+
+
+def best_precision(eigenvalues: Tensor, fit: Callable[[float], float]) -> float:
+    """The τ that maximises twice the log Laplace evidence, fit(τ) − Σ ln(1 + e/τ), to a twentieth of a decade.
+
+    The search ends at the largest eigenvalue, so that rows always have a say and some epistemic part remains.
+    """
     largest = max(eigenvalues.max().item(), 1e-12)
-    pull = None if trained else curvature.rotate(energy(head[None])[1][0]).double().square()
-    norm = head.double().square().sum()
 
     def evidence(precision: float) -> float:
-        fit = -precision * norm if pull is None else (pull / (eigenvalues + precision)).sum()
-        return (fit - (eigenvalues / precision).log1p().sum()).item()
+        return fit(precision) - (eigenvalues / precision).log1p().sum().item()
 
     decade = max((largest * 10.0**-power for power in range(13)), key=evidence)
     return max((min(largest, decade * 10 ** (step / 20)) for step in range(-20, 21)), key=evidence)

@@ -15,6 +15,6 @@ class Matrix(Vector):
 
     diagonal: ClassVar[bool] = False
 
-    def group_sizes(self, classes: int) -> Tensor:
+    def costs(self, classes: int, own: int) -> Tensor:
         check_matrix_size(classes)
-        return matrix_penalty(classes, diagonal=classes, off_diagonal=classes * (classes - 1), bias=classes)
+        return matrix_penalty(classes, diagonal=own, off_diagonal=classes * (classes - 1), bias=own)

@@ -16,7 +16,7 @@ from calibrant.methods.scaling.temperature import temperature_on
 class Vector(Method):
     """After temperature scaling, link((1 + v) ⊙ x + b), at a cost `penalty` · (k/n)(‖v‖² + ‖b‖²).
 
-    A multi-label row brings k labels, so there the cost is weighed against the mean over all n·k of them.
+    Each label of a multi-label task has all n rows to learn from, not n/k, so there the factor k is dropped.
     """
 
     penalty: float = 1.0
@@ -25,19 +25,19 @@ class Vector(Method):
     def __post_init__(self) -> None:
         check_number("penalty", self.penalty)
 
-    def group_sizes(self, classes: int) -> Tensor:
-        """For each weight, how many weights its group has."""
-        return torch.full((classes, 2), classes, dtype=torch.float64)
+    def costs(self, classes: int, own: int) -> Tensor:
+        """Each weight's cost, given that of a class's `own` scale and offset."""
+        return torch.full((classes, 2), own, dtype=torch.float64)
 
     def prepare(self, problem: Problem) -> Tuner:
         classes = problem.val.logits.shape[1]
-        sizes = self.group_sizes(classes) / (1 if problem.likelihood.coupled else classes)
+        costs = self.costs(classes, classes if problem.likelihood.coupled else 1)
 
         def tune(folds: tuple[int, ...]) -> Fit:
             rows, (base, _) = problem.rows_of(folds), temperature_on(problem, folds)
             x = log_scores(base, problem.val.logits[rows])
             fit = AffineFit(base.likelihood, x, problem.val.y[rows], diagonal=self.diagonal)
-            best = fit.solve(self.penalty * sizes / len(rows))
+            best = fit.solve(self.penalty * costs / len(rows))
             return Fit(Affine(base, best.point, self.diagonal), warnings=unconverged(best))
 
         return tune

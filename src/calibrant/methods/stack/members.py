@@ -13,7 +13,7 @@ from calibrant.methods.posterior.curvature import Kronecker, gram
 from calibrant.methods.posterior.energy import Energy
 from calibrant.methods.stack.families import Family
 
-PRECISIONS = (1000.0, 30.0)
+PRECISIONS = (1000.0, 100.0, 10.0)
 BANDWIDTHS = (0.025, 0.05, 0.1, 0.2)
 _MOST_COMPONENTS = 512
 _WHITENING_FLOOR = 0.1  # of the mean variance
