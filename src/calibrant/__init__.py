@@ -10,6 +10,7 @@ from calibrant.methods.registry import ENTRIES as _ENTRIES
 
 if TYPE_CHECKING:
     from calibrant.api.answer import answer as answer
+    from calibrant.api.audits import audit_tempering as audit_tempering
     from calibrant.api.compare import compare as compare
     from calibrant.api.compare import fit as fit
     from calibrant.api.demo import demo as demo
@@ -49,6 +50,7 @@ _EXPORTS = {
     "Predictor": "calibrant.api.predictor",
     "Result": "calibrant.api.results",
     "answer": "calibrant.api.answer",
+    "audit_tempering": "calibrant.api.audits",
     "compare": "calibrant.api.compare",
     "demo": "calibrant.api.demo",
     "evaluate": "calibrant.api.loading",

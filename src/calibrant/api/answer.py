@@ -3,25 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import pandas as pd
-
 from calibrant.api.arguments import PathLike, as_list
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Comparison, check_output
 from calibrant.data.qa import QuestionColumns
-from calibrant.report import answer as report
 from calibrant.workflows.answer import AnswerRequest, run_answer
-
-
-class AnswerComparison(Comparison):
-    """A comparison whose methods are ranked by AURC."""
-
-    @property
-    def table(self) -> pd.DataFrame:
-        return report.table(self.results)
-
-    def _repr_html_(self) -> str:
-        return report.notebook_html(self.results)
 
 
 def answer(
@@ -77,7 +63,7 @@ def answer(
     )
     check_output(out, "answer", predictor=True)
     with progress_bar() as progress:
-        result = AnswerComparison(*run_answer(request, progress))
+        result = Comparison(*run_answer(request, progress))
     if out is not None:
         result.save(out)
     return result

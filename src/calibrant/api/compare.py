@@ -59,7 +59,7 @@ def compare(
     (inputs, labels) pair or a DataLoader. With `out`, the report, results and predictor are written there.
     docs/api.md describes every argument.
     """
-    request = _request(locals())
+    request = request_of(locals())
     choices = choose_methods(methods, config, select, has_members=bool(request.member))
     check_output(out, "compare", predictor=True)
     with progress_bar() as progress:
@@ -103,18 +103,22 @@ def fit(
 
     No rows are kept back for testing. With `scores`, pass None as the model.
     """
-    request = _request(locals())
+    request = request_of(locals())
     choice = choice_of(method)
     with progress_bar() as progress:
         return Predictor(run_fit(request, choice, progress))
 
 
-def _request(given: Mapping[str, Any]) -> Request:
+def request_of(given: Mapping[str, Any]) -> Request:
     """Sort a public function's flat arguments into the records that the workflows take."""
 
     def pick(kind: Any) -> dict[str, Any]:
         return {f.name: given[f.name] for f in fields(kind) if given.get(f.name) is not None}
 
     columns = Columns(**{f.name: given[f"{f.name}_column"] for f in fields(Columns)})
-    sorted_out = {"member": as_list(given["member"]), "columns": columns, "targets": Targets(**pick(Targets))}
+    sorted_out = {
+        "member": as_list(given.get("member")),
+        "columns": columns,
+        "targets": Targets(**pick(Targets)),
+    }
     return Request(**({"model": None, "val": None} | pick(Request) | sorted_out))

@@ -3,12 +3,11 @@
 from typing import Annotated
 
 import typer
-from rich.console import Console
 
 import calibrant
 from calibrant.cli import options as shared
 from calibrant.cli.options import option
-from calibrant.cli.output import say
+from calibrant.cli.output import show
 from calibrant.methods.qa.registry import SCORES
 
 _METHODS = f"From {', '.join(SCORES)}. The default leaves out those with dropout passes."
@@ -54,9 +53,4 @@ def answer(
     device: shared.Device = None,
 ) -> None:
     """Teach a question-answering model when not to answer."""
-    results = calibrant.answer(**locals()).results
-    from calibrant.report.answer import summary
-
-    Console().print(summary(results))
-    say(f"Report: {out / 'report.html'}")
-    say(f"Predictor: {out / 'predictor'}")
+    show(calibrant.answer(**locals()).results, out)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import calibrant
-from calibrant.cli import answer, compare, listing, saved
+from calibrant.cli import answer, audits, compare, listing, saved
 from calibrant.cli.output import LogHandler, say
 from calibrant.core.errors import InputError
 
@@ -24,6 +24,7 @@ app.command()(saved.predict)
 app.command()(saved.evaluate)
 app.command()(answer.answer)
 app.command()(listing.methods)
+app.add_typer(audits.audit, name="audit")
 
 
 def _show_version(asked: bool) -> None:

@@ -49,15 +49,17 @@ def compare(
     false_alarm: Annotated[
         float, option("F", "The share of ordinary rows that may be flagged `ood`.")
     ] = 0.05,
-    thresholds: Annotated[str, option("f1|frequency", "How a multi-label task's thresholds are set.")] = "f1",
+    thresholds: Annotated[
+        str, option("f1|frequency|none", "How a multi-label task's thresholds are set.")
+    ] = "f1",
     detector: Annotated[str, option("NAME|none", "The OOD detector to save.")] = "default",
-    task: Annotated[str | None, option("T", "binary, multiclass, multilabel or regression.")] = None,
-    labels: Annotated[str | None, option("FILE", "Label names, in the order of the model's outputs.")] = None,
+    task: shared.Task = None,
+    labels: shared.Labels = None,
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,
     label_column: shared.LabelColumn = None,
     group_column: shared.GroupColumn = None,
-    max_length: Annotated[int | None, option("N", "Cut texts to this many tokens.")] = None,
+    max_length: shared.MaxLength = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
     device: shared.Device = None,

@@ -21,6 +21,9 @@ Seed = Annotated[int, option("N", "Seed for splits, draws and intervals.")]
 Device = Annotated[
     str | None, option("D", "cpu, cuda, cuda:1 or mps. The default is the best that is there.")
 ]
+Task = Annotated[str | None, option("T", "binary, multiclass, multilabel or regression.")]
+Labels = Annotated[str | None, option("FILE", "Label names, in the order of the model's outputs.")]
+MaxLength = Annotated[int | None, option("N", "Cut texts to this many tokens.")]
 TextColumn = Annotated[str | None, option("C", "The text column, if it is not found.")]
 TextPairColumn = Annotated[str | None, option("C", "The column with the second text of a pair.")]
 LabelColumn = Annotated[str | None, option("C", "The label column, if it is not found.")]

@@ -15,6 +15,7 @@ from calibrant.core.encoded import Encoded, Inputs, Progress, no_progress
 from calibrant.core.errors import InputError
 from calibrant.models import cache as shards
 from calibrant.models import huggingface, weights
+from calibrant.models.affine import AffineLayers
 from calibrant.models.anatomy import FEATURES, LAYER, LOGITS, Anatomy, agree, check_finite
 from calibrant.models.dropout import dropout_on
 from calibrant.models.inputs import TensorInputs, TextInputs
@@ -182,6 +183,10 @@ class Model:
         for drawn in logits:
             check_finite(drawn, range(len(inputs)), "", "logits under dropout")
         return logits
+
+    def affine_layers(self) -> AffineLayers:
+        """The linear and convolution layers, to differentiate and perturb. Not for use from several threads."""
+        return AffineLayers(self._network)
 
     def save(self, folder: Path) -> None:
         """Write safetensors weights, the config and the tokenizer, for `open_model` to read back."""

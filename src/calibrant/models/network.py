@@ -90,10 +90,11 @@ class Network:
     def place(self, batch: Batch) -> Batch:
         return batch.to(self.device, self.dtype)
 
-    def logits(self, batch: Batch) -> Tensor:
+    def logits(self, batch: Batch, *, differentiable: bool = False) -> Tensor:
         """(rows, outputs) for a placed batch, in the precision of the model."""
         try:
-            with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            mode = torch.enable_grad() if differentiable else torch.inference_mode()
+            with mode, torch.autocast(self.device.type, enabled=False):
                 output = self._call(batch.tensors)
         except (InputError, torch.OutOfMemoryError):
             raise

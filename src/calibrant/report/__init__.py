@@ -4,8 +4,6 @@ A command gets a report from a module that builds a `Page`, a template that exte
 `pages.PAGES`.
 """
 
-from calibrant.report.pages import notebook_html, render
-from calibrant.report.ranking import table
-from calibrant.report.terminal import summary
+from calibrant.report.pages import notebook_html, render, summary, table
 
 __all__ = ["notebook_html", "render", "summary", "table"]

@@ -1,18 +1,23 @@
-"""The page of each command."""
+"""Each command's page, terminal summary and table."""
 
 from collections.abc import Callable
 
-from calibrant.report import answer, comparison
+import pandas as pd
+from rich.console import RenderableType
+
+from calibrant.report import answer, comparison, ranking, tempering, terminal
 from calibrant.report.figures import figure_style
 from calibrant.report.formats import Results
 from calibrant.report.page import TEMPLATES, Page
-from calibrant.report.ranking import Ranking
 
 PAGES: dict[str, Callable[[Results], Page]] = {
     "answer": answer.page,
+    "audit tempering": tempering.page,
     "compare": comparison.page,
     "evaluate": comparison.page,
 }
+# These commands do not rank methods by NLL, so their modules have a `summary` and a `table` of their own.
+_OWN_VIEWS = {"answer": answer, "audit tempering": tempering}
 
 
 def render(results: Results) -> dict[str, bytes]:
@@ -21,6 +26,16 @@ def render(results: Results) -> dict[str, bytes]:
         return PAGES[results["command"]](results).files(results)
 
 
+def summary(results: Results) -> RenderableType:
+    return _OWN_VIEWS.get(results["command"], terminal).summary(results)
+
+
+def table(results: Results) -> pd.DataFrame:
+    return _OWN_VIEWS.get(results["command"], ranking).table(results)
+
+
 def notebook_html(results: Results) -> str:
     """The verdict and the ranking, as a fragment that leaves the notebook's own style alone."""
-    return TEMPLATES.get_template("notebook.html").render(results=results, ranking=Ranking(results))
+    if results["command"] == "answer":
+        return answer.notebook_html(results)
+    return TEMPLATES.get_template("notebook.html").render(results=results, ranking=ranking.Ranking(results))

@@ -39,16 +39,17 @@ class Encoder:
 
     @property
     def head(self) -> Tensor | None:
-        return None if self.model is None or self.model.head is None else self._narrow(self.model.head.T).T
+        return None if self.model is None or self.model.head is None else self.narrow(self.model.head.T).T
 
     @property
     def head_dropout(self) -> float:
         return self.models[0].head_dropout
 
     def dropout_logits(self, inputs: Inputs, passes: int, seed: int) -> Tensor:
-        return self._narrow(self.models[0].dropout_logits(inputs, passes, seed))
+        return self.narrow(self.models[0].dropout_logits(inputs, passes, seed))
 
-    def _narrow(self, logits: Tensor) -> Tensor:
+    def narrow(self, logits: Tensor) -> Tensor:
+        """The task's columns of the model's outputs."""
         return logits[..., 1:] - logits[..., :1] if logits.shape[-1] > self.task.width else logits
 
     def check_members(self, sample: Inputs) -> None:
@@ -79,16 +80,16 @@ class Encoder:
     ) -> tuple[Encoded, Cost]:
         targets = None if split.rows.targets is None else torch.tensor(split.rows.targets)
         if split.inputs is None:
-            return Encoded(self._narrow(torch.tensor(split.rows.scores)), targets=targets), Cost()
+            return Encoded(self.narrow(torch.tensor(split.rows.scores)), targets=targets), Cost()
         main, *others = (
             model.encode(
                 split.inputs, layers=() if i else layers, cache=cache, progress=progress, what=split.name
             )
             for i, model in enumerate(self.models)
         )
-        members = torch.stack([self._narrow(other.encoded.logits) for other in others], 1) if others else None
+        members = torch.stack([self.narrow(other.encoded.logits) for other in others], 1) if others else None
         encoded = replace(
-            main.encoded, logits=self._narrow(main.encoded.logits), members=members, targets=targets
+            main.encoded, logits=self.narrow(main.encoded.logits), members=members, targets=targets
         )
         computed = main.computed + sum(other.computed for other in others)
         return encoded, Cost(main.truncated, computed, main.seconds, sum(other.seconds for other in others))

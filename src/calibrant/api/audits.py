@@ -1,0 +1,46 @@
+"""The audits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from calibrant.api.arguments import PathLike
+from calibrant.api.compare import request_of
+from calibrant.api.progress import progress_bar
+from calibrant.api.results import Result, check_output
+from calibrant.workflows.tempering import run_tempering
+
+
+def audit_tempering(
+    model: Any,
+    *,
+    train: Any,
+    val: Any,
+    test: Any = None,
+    weights: str = "head",
+    draws: int = 100,
+    confidence: float = 0.95,
+    task: str | None = None,
+    labels: PathLike | Sequence[str] | None = None,
+    text_column: str | None = None,
+    text_pair_column: str | None = None,
+    label_column: str | None = None,
+    group_column: str | None = None,
+    max_length: int | None = None,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    device: str | None = None,
+    out: PathLike | None = None,
+) -> Result:
+    """Sweep the temperature and prior of a Laplace posterior, and bound its Gibbs error on `val`.
+
+    `weights` is "head", or "all" for every linear and convolution layer of a small network. The certificate
+    holds only if the model was neither trained nor selected on the val rows.
+    """
+    request = request_of(locals())
+    check_output(out, "audit tempering")
+    with progress_bar() as progress:
+        result = Result(run_tempering(request, weights, draws, progress))
+    if out is not None:
+        result.save(out)
+    return result
