@@ -11,13 +11,13 @@ _UNTUNED = 0.5
 
 
 def fit_thresholds(task: Task, prediction: Prediction, targets: Tensor, rule: str) -> Tensor | None:
-    """(labels,) thresholds on the probabilities, or None unless the task is multi-label.
+    """(labels,) thresholds on the probabilities, or None unless the task is multi-label and has a rule.
 
     A label with no positive row keeps 0.5. Tied probabilities are never separated.
     """
     if rule not in RULES:
         raise unknown_name("threshold rule", rule, RULES)
-    if task.kind != "multilabel":
+    if task.kind != "multilabel" or rule == "none":
         return None
     thresholds = torch.full((task.width,), _UNTUNED, dtype=torch.float64)
     for label, (probs, positive) in enumerate(zip(prediction.mean.T, targets.T > 0.5, strict=True)):
@@ -32,7 +32,7 @@ def _threshold(probs: Tensor, positive: Tensor, rule: str) -> Tensor:
     values, counts = ranked.unique_consecutive(return_counts=True)
     chosen = counts.cumsum(0)
     hits = positive[order].cumsum(0)[chosen - 1].double()
-    best = RULES[rule](hits, chosen, positive.sum()).argmax()
+    best = _SCORES[rule](hits, chosen, positive.sum()).argmax()
     return (values[best] + torch.cat([values, values.new_zeros(1)])[best + 1]) / 2
 
 
@@ -45,4 +45,5 @@ def _frequency(hits: Tensor, chosen: Tensor, positives: Tensor) -> Tensor:
     return -(chosen - positives).abs()
 
 
-RULES = {"f1": _f1, "frequency": _frequency}
+_SCORES = {"f1": _f1, "frequency": _frequency}
+RULES = (*_SCORES, "none")

@@ -79,6 +79,10 @@ def run_compare(
     checked = check(request, needs_test=True)
     if select is not None:
         _check_selectable(select, choices[select], checked, keep_predictions)
+    if keep_predictions and checked.encoder.task.kind == "multilabel":  # Tuned thresholds change labels too.
+        checked = replace(
+            checked, request=replace(request, targets=replace(request.targets, thresholds="none"))
+        )
     setup = encode(checked, progress)
     contest = Contest(setup, Deployer(setup))
     warnings, fit_start = list(setup.warnings), time.perf_counter()

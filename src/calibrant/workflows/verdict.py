@@ -36,6 +36,10 @@ def comparison_verdict(results: Results, *, forced: bool) -> str:
     elif not results["selection"]["beats_map"]:
         kept = "it is kept" if selected == BASELINE else f"{selected} is selected as a safe choice"
         opening = f"Nothing beats the model as it is (map) by more than noise on val, so {kept}"
+    elif selected == results["selection"]["reference"]:
+        opening = (
+            f"No method that may be chosen beats {selected} by more than noise on val, so it is selected"
+        )
     else:
         opening = f"Use {selected}"
     return f"{opening}: {_change(results)}{_ending(results)}"
@@ -50,21 +54,27 @@ def evaluation_verdict(results: Results) -> str:
 
 
 def base_rate_warnings(results: Results) -> list[str]:
-    """One warning for each split on which the model, or the selected method, loses to a constant guess."""
-    warnings = []
+    """Where the selected method loses to a constant guess, and where only the model as it is does."""
+    warnings, rescued, selected = [], [], results["selected"]
     for name, split in results["splits"].items():
         if "base_rate_nll" not in split:
             continue
-        guess, selected = split["base_rate_nll"], results["selected"]
-        before, after = _nll(results, BASELINE, name), _nll(results, selected, name)
-        rule = f"always guessing that split's base rates (NLL {guess:.4f})"
+        guess, before, after = (
+            split["base_rate_nll"],
+            _nll(results, BASELINE, name),
+            _nll(results, selected, name),
+        )
         if after > guess:
             both = "" if selected == BASELINE else f" as it is, and {after:.4f} with {selected}"
             warnings.append(
-                f"On {name} the model does worse than {rule}: {before:.4f}{both}. Do not trust it there."
+                f"On {name} the model does worse than always guessing that split's base rates (NLL {guess:.4f}): "
+                f"{before:.4f}{both}. Do not trust it there."
             )
         elif before > guess:
-            warnings.append(
-                f"On {name} the model as it is does worse than {rule}: {before:.4f}. With {selected} it is {after:.4f}."
-            )
+            rescued.append(f"{name} (NLL {before:.4f} against {guess:.4f})")
+    if rescued:
+        warnings.append(
+            f"As it is, the model does worse than always guessing the base rates on {', '.join(rescued)}. "
+            f"With {selected} it does better."
+        )
     return warnings
