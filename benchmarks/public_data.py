@@ -21,25 +21,10 @@ def product_reviews(seed: int = 0) -> dict[str, pd.DataFrame]:
     """VADER's Amazon snippets (Hutto and Gilbert 2014), less those rated within 0.05 of neutral."""
     path = DATA / "multifidelity/vader_ratings/amazonReviewSnippets_GroundTruth.txt"
     rows = _tabbed(path, ["id", "rating", "text"]).query("abs(rating) > 0.05").drop_duplicates("text")
-    rows = rows.assign(label=(rows.rating > 0).astype(int))[["text", "label"]].sample(frac=1, random_state=seed)
-    return {"val": rows[:600], "test": rows[600:1800]}
-
-
-def sst2() -> dict[str, pd.DataFrame]:
-    """SST-2 (Socher et al. 2013): 3,000 whole training sentences, and the development set."""
-    lines = (DATA / "sst2/stsa.binary.train").read_text(encoding="utf-8").splitlines()
-    train = pd.DataFrame({"text": [line[2:] for line in lines], "label": [int(line[0]) for line in lines]})
-    val = pd.read_csv(DATA / "sst2/dev.tsv", sep="\t", quoting=csv.QUOTE_NONE)
-    return {"train": train.sample(3000, random_state=0), "val": val.rename(columns={"sentence": "text"})}
-
-
-def cola() -> dict[str, pd.DataFrame]:
-    """CoLA (Warstadt, Singh and Bowman 2019), with both development sets as val."""
-    train, *val = (
-        _tabbed(DATA / f"cola/{name}.tsv", ["source", "label", "mark", "text"])[["text", "label"]]
-        for name in ("in_domain_train", "in_domain_dev", "out_of_domain_dev")
+    rows = rows.assign(label=(rows.rating > 0).astype(int))[["text", "label"]].sample(
+        frac=1, random_state=seed
     )
-    return {"train": train, "val": pd.concat(val, ignore_index=True)}
+    return {"val": rows[:600], "test": rows[600:1800]}
 
 
 def clinc150() -> dict[str, pd.DataFrame]:

@@ -1,0 +1,19 @@
+"""DistilBERT SST-2 on product reviews, with 600 labelled rows and no train split.
+
+python benchmarks/new_domain.py
+"""
+
+from public_data import SST2_MODEL, product_reviews
+
+import calibrant
+
+if __name__ == "__main__":
+    result = calibrant.compare(SST2_MODEL, **product_reviews())
+    scores = {name: result.results["methods"][name]["metrics"]["test"] for name in result.predictors}
+    for name, found in sorted(scores.items(), key=lambda item: item[1]["nll"]["value"]):
+        nll = found["nll"]
+        print(
+            f"{name}: NLL {nll['value']:.4f} ({nll['low']:.4f} to {nll['high']:.4f}), accuracy {found['accuracy']['value']:.4f}"
+        )
+    gain = 1 - scores[result.selected]["nll"]["value"] / scores["quadratic"]["nll"]["value"]
+    print(f"Selected {result.selected}: {gain:.1%} below quadratic.")
