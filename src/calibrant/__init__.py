@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from calibrant.api.predictor import Predictor as Predictor
     from calibrant.api.results import Comparison as Comparison
     from calibrant.api.results import Result as Result
+    from calibrant.api.training import finetune as finetune
+    from calibrant.api.training import hellaswag as hellaswag
+    from calibrant.api.training import pretrain as pretrain
+    from calibrant.api.training import study_emotions as study_emotions
     from calibrant.core.errors import InputError as InputError
     from calibrant.methods.passes.deep_ensemble import DeepEnsemble as DeepEnsemble
     from calibrant.methods.passes.mc_dropout_full import MCDropoutFull as MCDropoutFull
@@ -54,10 +58,14 @@ _EXPORTS = {
     "compare": "calibrant.api.compare",
     "demo": "calibrant.api.demo",
     "evaluate": "calibrant.api.loading",
+    "finetune": "calibrant.api.training",
     "fit": "calibrant.api.compare",
+    "hellaswag": "calibrant.api.training",
     "list_methods": "calibrant.api.listing",
     "load": "calibrant.api.loading",
     "predict": "calibrant.api.loading",
+    "pretrain": "calibrant.api.training",
+    "study_emotions": "calibrant.api.training",
 } | {entry.class_name: entry.module for entry in _ENTRIES.values()}
 
 __all__ = sorted(_EXPORTS)

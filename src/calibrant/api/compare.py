@@ -1,7 +1,7 @@
 """`compare` and `fit`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from calibrant.api.arguments import PathLike, as_list
@@ -10,6 +10,7 @@ from calibrant.api.progress import progress_bar
 from calibrant.api.results import Comparison, check_output
 from calibrant.data import Columns
 from calibrant.decisions import Targets
+from calibrant.models.processes import sharing
 from calibrant.workflows.choices import choice_of, choose_methods
 from calibrant.workflows.compare import run_compare
 from calibrant.workflows.fit import run_fit
@@ -59,15 +60,15 @@ def compare(
     (inputs, labels) pair or a DataLoader. With `out`, the report, results and predictor are written there.
     docs/api.md describes every argument.
     """
-    request = request_of(locals())
+    request = replace(request_of(locals()), processes=sharing(device))
     choices = choose_methods(methods, config, select, has_members=bool(request.member))
-    check_output(out, "compare", predictor=True)
+    request.processes.on_main(lambda: check_output(out, "compare", predictor=True))
     with progress_bar() as progress:
         result = Comparison(
             *run_compare(request, choices, progress, select=select, keep_predictions=keep_predictions)
         )
     if out is not None:
-        result.save(out)
+        request.processes.on_main(lambda: result.save(out))
     return result
 
 
@@ -116,9 +117,9 @@ def request_of(given: Mapping[str, Any]) -> Request:
         return {f.name: given[f.name] for f in fields(kind) if given.get(f.name) is not None}
 
     columns = Columns(**{f.name: given[f"{f.name}_column"] for f in fields(Columns)})
-    sorted_out = {
+    sorted_out: dict[str, Any] = {
         "member": as_list(given.get("member")),
         "columns": columns,
         "targets": Targets(**pick(Targets)),
     }
-    return Request(**({"model": None, "val": None} | pick(Request) | sorted_out))
+    return Request(**dict.fromkeys(("model", "val")) | pick(Request) | sorted_out)

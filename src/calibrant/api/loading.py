@@ -1,6 +1,8 @@
 """`load`, and the functions that take a saved predictor."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from calibrant.api.results import Result, check_output
 from calibrant.core.errors import InputError
 from calibrant.core.settings import check_count
 from calibrant.data import Columns, check_writable_format, table_writer
+from calibrant.models.processes import sharing
 from calibrant.storage.answer import AnswerPackage
 from calibrant.storage.folders import OutputFile
 from calibrant.storage.package import Package
@@ -69,17 +72,24 @@ def predict(
     device: str | None = None,
 ) -> pd.DataFrame | None:
     """The rows of `data` with their predictions. With `out` they stream to that file, and None is returned."""
-    output = None if out is None else OutputFile(out)
+    processes = sharing(device)
+    output = None if out is None else processes.on_main(lambda: OutputFile(out))
     if output is not None:
         check_writable_format(output.path)
     opened = _opened(
         predictor, model=model, member=member, trust_remote_code=trust_remote_code, device=device
     )
+    if isinstance(opened._service, Deployed):
+        opened = Predictor(replace(opened._service, processes=processes))
     if output is None:
         return opened.predict(data, text_column=text_column, text_pair_column=text_pair_column)
+    frames = opened._service.frames(data, Columns(text=text_column, text_pair=text_pair_column))
+    if not processes.is_main:
+        deque(frames, maxlen=0)  # Its share of each chunk is run as it is read.
+        return None
     done = 0
     with progress_bar() as progress, output.replace() as file, table_writer(file, output.path) as write:
-        for frame in opened._service.frames(data, Columns(text=text_column, text_pair=text_pair_column)):
+        for frame in frames:
             write(frame)
             progress("rows", done := done + len(frame), 0)
     return None

@@ -7,12 +7,13 @@ from rich import progress as bars
 from rich.console import Console
 
 from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.launch import is_follower
 
 
 @contextmanager
 def progress_bar() -> Iterator[Progress]:
     console = Console(stderr=True)
-    if not (console.is_terminal or console.is_jupyter):
+    if is_follower() or not (console.is_terminal or console.is_jupyter):
         yield no_progress
         return
     columns = bars.TextColumn("{task.description}", markup=False), bars.BarColumn(), bars.MofNCompleteColumn()

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 import calibrant
-from calibrant.cli import answer, audits, compare, listing, saved
-from calibrant.cli.output import LogHandler, say
+from calibrant.cli import answer, audits, compare, listing, saved, training
+from calibrant.cli.output import LogHandler, shout
 from calibrant.core.errors import InputError
 
 app = typer.Typer(
@@ -23,6 +23,10 @@ app.command()(compare.compare)
 app.command()(saved.predict)
 app.command()(saved.evaluate)
 app.command()(answer.answer)
+app.command()(training.pretrain)
+app.command()(training.finetune)
+app.command()(training.hellaswag)
+app.add_typer(training.study, name="study")
 app.command()(listing.methods)
 app.add_typer(audits.audit, name="audit")
 
@@ -50,7 +54,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="calibrant")
     except (InputError, OSError) as error:
-        say(f"Error: {error}", "red")
+        shout(f"Error: {error}", "red")
         sys.exit(2 if isinstance(error, InputError) else 1)
     finally:
         log.removeHandler(handler)

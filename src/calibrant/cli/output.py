@@ -7,9 +7,17 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from calibrant.core.launch import is_follower
+
 
 def say(message: str, style: str = "") -> None:
-    """One line on standard error."""
+    """One line on standard error, from the main process if there are several."""
+    if not is_follower():
+        shout(message, style)
+
+
+def shout(message: str, style: str = "") -> None:
+    """One line on standard error, from any process."""
     printable = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
     Console(stderr=True).print(Text(printable, style), soft_wrap=True)
 
@@ -22,11 +30,15 @@ class LogHandler(logging.Handler):
             say(record.getMessage(), "dim")
 
 
-def show(results: dict[str, Any], out: Path) -> None:
+def show(results: dict[str, Any], out: Path | None) -> None:
     """A command's summary on standard output, and where the rest is."""
     from calibrant.report import summary
 
+    if is_follower():
+        return
     Console().print(summary(results))
+    if out is None:
+        return
     say(f"Report: {out / 'report.html'}")
     if (out / "predictor").is_dir():
         say(f"Predictor: {out / 'predictor'}")

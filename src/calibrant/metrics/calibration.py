@@ -23,9 +23,9 @@ def claims(task: Task, prediction: Prediction, targets: Tensor) -> tuple[Array, 
     return as_array(prediction.mean), as_array(targets > 0.5)
 
 
-def equal_width(stated: Array) -> Array:
+def equal_width(stated: Array, count: int = BINS) -> Array:
     """Each probability's bin. Bins hold their lower edge, and the last one holds 1 too."""
-    return (stated * BINS).astype(np.int8).clip(0, BINS - 1)
+    return (stated * count).astype(np.int8).clip(0, count - 1)
 
 
 def equal_mass(stated: Array) -> Array:
@@ -34,10 +34,12 @@ def equal_mass(stated: Array) -> Array:
     return np.searchsorted([run[-1] for run in runs[:-1]], stated)
 
 
-def pooled_ece(bootstrap: Bootstrap, stated: Array, happened: Array, bins: Array) -> Statistic:
+def pooled_ece(
+    bootstrap: Bootstrap, stated: Array, happened: Array, bins: Array, count: int = BINS
+) -> Statistic:
     """ECE = Σ_b |g_b|, with g_b = Σ_{i in b} (c_i − a_i) / N over all N claims."""
     per_row = stated.size / len(stated)
-    gaps = bootstrap.totals(stated - happened, bins, BINS) / (bootstrap.rows[:, None] * per_row)
+    gaps = bootstrap.totals(stated - happened, bins, count) / (bootstrap.rows[:, None] * per_row)
     return _with_interval(_absolute_sums(gaps))
 
 

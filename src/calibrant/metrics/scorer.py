@@ -79,6 +79,12 @@ class Scorer:
             statistics |= {f"{key}_tuned": statistic for key, statistic in tuned.items()}
         return Scores(statistics)
 
+    def binned_ece(self, prediction: Prediction, bins: int) -> Estimate:
+        """`ece` with another number of equal-width bins, to match a published figure."""
+        stated, happened = calibration.claims(self._task, self._checked(prediction), self._targets)
+        binned = calibration.equal_width(stated, bins)
+        return calibration.pooled_ece(self._bootstrap, stated, happened, binned, bins).estimate()
+
     def _checked(self, prediction: Prediction) -> Prediction:
         """The prediction in float64, if it is one that can be scored."""
         expected, actual = (len(self._targets), self._task.width), tuple(prediction.mean.shape)

@@ -58,8 +58,14 @@ def locate(model: str | Path) -> str:
 
 
 def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
-    """A text, image or audio classifier."""
-    return load_trained(source, _classifier_loader, "classification", trust_remote_code=trust_remote_code)
+    """A text, image or audio classifier, or a text backbone with the pooled head that `finetune` gave it."""
+    from calibrant.models import pooled
+
+    is_pooled = (Path(source) / pooled.HEAD_FILE).is_file()
+    loader = pooled.backbone_loader if is_pooled else _classifier_loader
+    module = load_trained(source, loader, "classification", trust_remote_code=trust_remote_code)
+    with quiet(), as_input_error(f"the head of {source}"):
+        return pooled.PooledClassifier.load(module, Path(source)) if is_pooled else module
 
 
 def _classifier_loader(config: Any) -> str:
@@ -87,7 +93,7 @@ def load_trained(
         )
     import transformers
 
-    with quiet(), _as_input_error(f"the model {source}"):
+    with quiet(), as_input_error(f"the model {source}"):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         module, report = getattr(transformers, loader(config)).from_pretrained(
             source,
@@ -117,14 +123,14 @@ def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any | None:
         return None
     import transformers
 
-    with quiet(), _as_input_error(f"the tokenizer of {source}"):
+    with quiet(), as_input_error(f"the tokenizer of {source}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
     # Without a vocabulary file, transformers builds a tokenizer that knows only its special tokens.
     return tokenizer if len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1 else None
 
 
 @contextmanager
-def _as_input_error(what: str) -> Iterator[None]:
+def as_input_error(what: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, InputError):

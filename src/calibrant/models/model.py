@@ -21,6 +21,7 @@ from calibrant.models.dropout import dropout_on
 from calibrant.models.inputs import TensorInputs, TextInputs
 from calibrant.models.layers import Tap
 from calibrant.models.network import Network
+from calibrant.models.processes import ALONE, Processes
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Model:
         self.fingerprint = weights.fingerprint(original)
         self.tokenizer_fingerprint = None if network.tokenizer is None else network.tokenizer.fingerprint
         # All that decides a row's encoding, other than the row and the layers.
-        self._settings = [
+        self.settings = [
             self.fingerprint,
             huggingface.settings(self._config) if network.pretrained else repr(original),
             None if network.tokenizer is None else network.tokenizer.settings,
@@ -100,8 +101,12 @@ class Model:
         cache: bool = True,
         progress: Progress = no_progress,
         what: str = "",
+        processes: Processes = ALONE,
     ) -> Encoding:
-        """Logits, features and the pooled states of `layers`, which defaults to all of `layer_names`."""
+        """Logits, features and the pooled states of `layers`, which defaults to all of `layer_names`.
+
+        `processes` all make this call with the same rows. Each runs a share of the batches, and gets every row.
+        """
         with self._running(inputs) as anatomy:
             taps = anatomy.depths.taps(self.layer_names if layers is None else layers)
             total, dtype = len(inputs), self._network.output_dtype
@@ -121,12 +126,13 @@ class Model:
                 shard = inputs.take(span)
                 assert isinstance(shard, TextInputs | TensorInputs)
                 parts = {name: part[span.start : span.stop] for name, part in whole.items()}
-                path = shards.shard_path([self._settings, list(taps)], shard.digest()) if cache else None
+                path = shards.shard_path([self.settings, list(taps)], shard.digest()) if cache else None
                 cost = None if path is None else shards.read_shard(path, parts)
-                if cost is not None and self._still_holds(anatomy, shard, taps, parts):
+                cached = cost is not None and self._still_holds(anatomy, shard, taps, parts)
+                if self._all_agree(processes, shard, cached) and cost is not None:
                     advance(len(span))
                 else:
-                    cost = self._compute(anatomy, shard, span.start, taps, parts, advance)
+                    cost = self._compute(anatomy, shard, span.start, taps, parts, advance, processes)
                     for name, part in parts.items():
                         check_finite(part, span, what, "logits" if name == LOGITS else "hidden states")
                     computed += len(span)
@@ -146,16 +152,32 @@ class Model:
         taps: Mapping[str, Tap],
         into: Mapping[str, Tensor],
         advance: Callable[[int], None],
+        processes: Processes,
     ) -> shards.Cost:
         network, start = self._network, time.perf_counter()
         rows = network.rows(shard, first)
-        for chosen in rows.plan(network.budget):
-            index = torch.tensor(chosen)
-            # Copying to the CPU waits for an accelerator, so the clock below is right there too.
-            for name, part in anatomy.run(network.place(rows.batch(chosen)), taps).items():
-                into[name][index] = part.cpu().to(network.output_dtype)
+        for part in into.values():
+            part.zero_()  # Each row is filled by one process, so the sum over them is exact.
+        for number, chosen in enumerate(rows.plan(network.budget)):
+            if number % processes.count == processes.rank:
+                index = torch.tensor(chosen)
+                # Copying to the CPU waits for an accelerator, so the clock below is right there too.
+                for name, part in anatomy.run(network.place(rows.batch(chosen)), taps).items():
+                    into[name][index] = part.cpu().to(network.output_dtype)
             advance(len(chosen))
-        return shards.Cost(time.perf_counter() - start, rows.truncated)
+        seconds = processes.total(torch.tensor(time.perf_counter() - start, dtype=torch.float64)).item()
+        for part in into.values():
+            part.copy_(processes.total(part))
+        return shards.Cost(seconds, rows.truncated)
+
+    def _all_agree(self, processes: Processes, shard: TextInputs | TensorInputs, cached: bool) -> bool:
+        """Whether every process has the shard in its cache."""
+        if processes.count == 1:
+            return cached
+        work, hits = zip(*processes.gather(lambda: ((self.fingerprint, shard.digest()), cached)), strict=True)
+        if len(set(work)) > 1:
+            raise InputError("The processes have different rows or models. Give them all the same ones.")
+        return all(hits)
 
     def _still_holds(
         self, anatomy: Anatomy, shard: Inputs, taps: Mapping[str, Tap], cached: Mapping[str, Tensor]

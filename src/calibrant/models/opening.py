@@ -39,7 +39,7 @@ def open_model(
     name = source or type(module).__name__
     found = find_tokenizer(module, source, tokenizer, trust_remote_code)
     reader = None if found is None else Tokenizer(found)
-    length = _max_length(module, name, reader, None if max_length is None else int(max_length))
+    length = choose_max_length(module, name, reader, None if max_length is None else int(max_length))
     network = Network(module, name, weights.choose_device(module, asked), reader, length)
     names = None if layers is None else [layers] if isinstance(layers, str) else [str(n) for n in layers]
     return Model(module, network, source, names)
@@ -78,7 +78,9 @@ def find_tokenizer(module: Any, source: str | None, given: Any, trust_remote_cod
     return None
 
 
-def _max_length(module: nn.Module, name: str, tokenizer: Tokenizer | None, asked: int | None) -> int | None:
+def choose_max_length(
+    module: nn.Module, name: str, tokenizer: Tokenizer | None, asked: int | None
+) -> int | None:
     text_models = (part for part in module.modules() if huggingface.reads_tokens(part))
     limit = next(map(huggingface.position_limit, text_models), None)
     if asked is None:

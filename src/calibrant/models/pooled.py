@@ -5,14 +5,14 @@ Its folder is the backbone's own, which loads anywhere, with the head's weights 
 
 from collections import OrderedDict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
-
-from calibrant.core.errors import InputError
 
 HEAD_FILE = "pooled_head.safetensors"
 _WIDTH, _DROPOUT = 256, 0.2
@@ -53,9 +53,15 @@ class PooledClassifier(PreTrainedModel):
         weights = {name: value.contiguous() for name, value in self.head.state_dict().items()}
         save_file(weights, Path(folder) / HEAD_FILE)
 
-    def load_head(self, folder: Path) -> None:
-        weights = load_file(folder / HEAD_FILE)
-        shapes = {name: value.shape for name, value in self.head.state_dict().items()}
-        if {name: value.shape for name, value in weights.items()} != shapes:
-            raise InputError(f"{folder / HEAD_FILE} does not match config.json. Check its labels and sizes.")
-        self.head.load_state_dict(weights)
+    @classmethod
+    def load(cls, backbone: Any, folder: Path) -> Self:
+        with torch.random.fork_rng([]):  # The head's first weights are drawn from the global generator.
+            model = cls(backbone)
+        model.head.load_state_dict(load_file(folder / HEAD_FILE))
+        return model.eval()
+
+
+def backbone_loader(config: Any) -> str:
+    """Of a model with an encoder and a decoder, such as T5, the encoder alone."""
+    encoder_only = type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+    return "AutoModelForTextEncoding" if encoder_only else "AutoModel"

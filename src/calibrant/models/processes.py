@@ -1,6 +1,6 @@
 """The processes that `accelerate launch` or `torchrun` started, or the only one."""
 
-import os
+import atexit
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from calibrant.core.errors import InputError
+from calibrant.core.launch import is_launched
 
 T = TypeVar("T")
 
@@ -59,14 +60,38 @@ class Processes:
         return self.gather(lambda: [work()] if self.is_main else [])[0][0]
 
 
+ALONE = Processes()
+_group_is_ours = False
+
+
 def launched(device: str | None = None) -> Processes:
     """Join the processes that a launcher started. `device` is the user's choice, if there is one."""
-    if int(os.environ.get("WORLD_SIZE", "1")) <= 1:
-        return Processes()
+    global _group_is_ours
+    if not is_launched():
+        return ALONE
     if device is not None and ":" in str(device):
-        raise InputError(f"The launcher gives each process a device, so {device} cannot be chosen. Leave it out.")
+        raise InputError(
+            f"The launcher gives each process a device, so {device} cannot be chosen. Leave it out."
+        )
     from accelerate import PartialState
 
+    if not torch.distributed.is_initialized():
+        _group_is_ours = True
+        atexit.register(_leave)
     state = PartialState(cpu=device == "cpu" or not torch.cuda.is_available(), timeout=_PATIENCE)
     own = torch.device("cpu") if state.device.type == "cpu" else state.device
     return Processes(state.process_index, state.num_processes, own)
+
+
+def sharing(device: str | None = None) -> Processes:
+    """The processes to share an encoding with.
+
+    None, in a script that set up its own process group: it may well be calling from one process alone.
+    """
+    foreign = is_launched() and torch.distributed.is_initialized() and not _group_is_ours
+    return ALONE if foreign else launched(device)
+
+
+def _leave() -> None:
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()

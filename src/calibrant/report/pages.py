@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pandas as pd
 from rich.console import RenderableType
 
-from calibrant.report import answer, comparison, ranking, tempering, terminal
+from calibrant.report import answer, comparison, ranking, study, tempering, terminal, training
 from calibrant.report.figures import figure_style
 from calibrant.report.formats import Results
 from calibrant.report.page import TEMPLATES, Page
@@ -15,9 +15,20 @@ PAGES: dict[str, Callable[[Results], Page]] = {
     "audit tempering": tempering.page,
     "compare": comparison.page,
     "evaluate": comparison.page,
+    "pretrain": training.page,
+    "finetune": training.page,
+    "hellaswag": training.page,
+    "study emotions": study.page,
 }
 # These commands do not rank methods by NLL, so their modules have a `summary` and a `table` of their own.
-_OWN_VIEWS = {"answer": answer, "audit tempering": tempering}
+_OWN_VIEWS = {
+    "answer": answer,
+    "audit tempering": tempering,
+    "pretrain": training,
+    "finetune": training,
+    "hellaswag": training,
+    "study emotions": study,
+}
 
 
 def render(results: Results) -> dict[str, bytes]:

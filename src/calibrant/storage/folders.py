@@ -20,6 +20,8 @@ class OutputFolder:
     Making one checks at once that the top-level `names` can be written. Other files are left alone.
     """
 
+    manifest = MANIFEST
+
     def __init__(self, path: str | os.PathLike[str], kind: str, names: Iterable[str]) -> None:
         self.path, self.kind = Path(path).expanduser(), kind
         _check_writable(self.path)
@@ -35,7 +37,7 @@ class OutputFolder:
 
     def _written(self) -> set[str]:
         try:
-            manifest = json.loads((self.path / MANIFEST).read_text(encoding="utf-8"))
+            manifest = json.loads((self.path / self.manifest).read_text(encoding="utf-8"))
             kind, files = manifest["kind"], {PurePosixPath(file) for file in manifest["files"]}
         except (OSError, ValueError, KeyError, TypeError):
             return set()
@@ -52,7 +54,7 @@ class OutputFolder:
         return any(folder.resolve() in (self.path / file).resolve().parents for file in self._written())
 
     def _record(self, files: set[str]) -> None:
-        with atomic(self.path / MANIFEST) as temporary:
+        with atomic(self.path / self.manifest) as temporary:
             manifest = {"format": 1, "kind": self.kind, "files": sorted(files)}
             temporary.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 

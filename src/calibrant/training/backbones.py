@@ -1,4 +1,4 @@
-"""Load any Hugging Face text model under a new head."""
+"""Load any Hugging Face text model, under a new head or as a language model."""
 
 from typing import Any
 
@@ -8,7 +8,8 @@ import transformers
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.models import huggingface
-from calibrant.models.pooled import PooledClassifier
+from calibrant.models.pooled import PooledClassifier, backbone_loader
+from calibrant.models.tokenizer import Tokenizer
 
 HEADS = ("standard", "pooled")
 _PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classification"}
@@ -17,14 +18,11 @@ _PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classificati
 def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: bool) -> tuple[Any, list[str]]:
     """The model in float32, and the names of its new modules. A head that `source` has is replaced."""
     options = {"trust_remote_code": trust_remote_code}
-    with huggingface.quiet(), huggingface._as_input_error(f"the model {source}"):
+    with huggingface.quiet(), huggingface.as_input_error(f"the model {source}"):
         config = transformers.AutoConfig.from_pretrained(source, **options)
         _describe(config, task)
-        loader = transformers.AutoModelForSequenceClassification
-        if head == "pooled":
-            encoder_only = config.is_encoder_decoder
-            loader = transformers.AutoModelForTextEncoding if encoder_only else transformers.AutoModel
-        module, report = loader.from_pretrained(
+        loader = backbone_loader(config) if head == "pooled" else "AutoModelForSequenceClassification"
+        module, report = getattr(transformers, loader).from_pretrained(
             source,
             config=config,
             dtype=torch.float32,
@@ -50,6 +48,24 @@ def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: boo
     if absent := [key for key in absent if key.split(".")[0] not in new and "pooler" not in key]:
         raise InputError(f"{source} holds no weights that fit {absent[0]}. Check it against its config.json.")
     return module, new
+
+
+def load_causal(source: str, *, trust_remote_code: bool) -> Any:
+    module: Any = huggingface.load_trained(
+        source, lambda _: "AutoModelForCausalLM", "language modelling", trust_remote_code=trust_remote_code
+    )
+    # transformers also loads encoders such as BERT this way, and each token would then see the next.
+    masked = type(module.config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    if masked and not getattr(module.config, "is_decoder", False):
+        raise InputError(f"{source} is not a causal language model. Give one such as GPT-2.")
+    return module.eval()
+
+
+def open_tokenizer(source: str, *, trust_remote_code: bool = False) -> Tokenizer:
+    found = huggingface.load_tokenizer(source, trust_remote_code=trust_remote_code)
+    if found is None:
+        raise InputError(f"{source} holds no tokenizer. Save one there with its save_pretrained.")
+    return Tokenizer(found)
 
 
 def _describe(config: Any, task: Task) -> None:

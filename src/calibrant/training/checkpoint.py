@@ -72,7 +72,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def check_format(path: Path, found: int, newest: int) -> None:
     if found > newest:
-        raise InputError(f"{path} has format {found}, and this version reads up to {newest}. Upgrade calibrant.")
+        raise InputError(
+            f"{path} has format {found}, and this version reads up to {newest}. Upgrade calibrant."
+        )
 
 
 def check_same_run(folder: Path, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

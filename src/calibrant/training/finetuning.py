@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from calibrant.core.encoded import Progress, no_progress
-from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.core.task import Task
-from calibrant.models import huggingface, weights
+from calibrant.models import weights
 from calibrant.models.batching import TokenRows
 from calibrant.models.inputs import TextInputs, hash_tensors
-from calibrant.models.opening import _max_length
+from calibrant.models.opening import choose_max_length
+from calibrant.models.provenance import Seen
 from calibrant.models.tokenizer import Tokenizer
 from calibrant.training.backbones import HEADS, load_with_head
 from calibrant.training.learner import Learner
@@ -69,9 +69,11 @@ class Lesson:
     """What every member of an ensemble learns from."""
 
     source: str
+    tokenizer: Tokenizer
     task: Task
     train: Split
     val: Split
+    seen: Seen
     trust_remote_code: bool = False
 
 
@@ -85,12 +87,11 @@ def finetune_member(
     what: str = "Fine-tuning",
 ) -> Run:
     """Train member number `member`, from 0, into `folder`, or go on from what the folder holds."""
-    seed, task = derive(recipe.seed, "member", member), lesson.task
+    seed, task, tokenizer = derive(recipe.seed, "member", member), lesson.task, lesson.tokenizer
     options = {"trust_remote_code": lesson.trust_remote_code}
     with seeded(torch.device("cpu"), seed, "head"):
         classifier, head = load_with_head(lesson.source, task, recipe.head, **options)
-    tokenizer = _tokenizer(lesson)
-    length = _max_length(classifier, lesson.source, tokenizer, recipe.max_length)
+    length = choose_max_length(classifier, lesson.source, tokenizer, recipe.max_length)
     settings = asdict(recipe) | {
         "task": task.kind,
         "labels_hash": derive(*task.labels),
@@ -138,16 +139,10 @@ def finetune_member(
         if length is not None:
             tokenizer.inner.model_max_length = length  # so that the model is used as it was trained
         tokenizer.save(staging)
+        lesson.seen.write(staging)
 
     machine.processes.on_main(lambda: finish_run(folder, run, save))
     return run
-
-
-def _tokenizer(lesson: Lesson) -> Tokenizer:
-    found = huggingface.load_tokenizer(lesson.source, trust_remote_code=lesson.trust_remote_code)
-    if found is None:
-        raise InputError(f"{lesson.source} holds no tokenizer. Save one beside it with save_pretrained.")
-    return Tokenizer(found)
 
 
 def _encode(split: Split, tokenizer: Tokenizer, length: int | None, learner: Learner) -> Labelled:

@@ -137,7 +137,10 @@ class _Run:
             decay = self.schedule.weight_decay if parameter.ndim > 1 else 0.0
             groups.setdefault((self.job.rate_factor(name), decay), []).append(parameter)
         return torch.optim.AdamW(
-            [{"params": ps, "factor": factor, "weight_decay": decay} for (factor, decay), ps in groups.items()],
+            [
+                {"params": ps, "factor": factor, "weight_decay": decay}
+                for (factor, decay), ps in groups.items()
+            ],
             betas=self.schedule.betas,
             fused=self.machine.device.type in ("cpu", "cuda"),
         )
@@ -194,7 +197,9 @@ class _Run:
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
         own = self._weights()
         if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in weights.items()}:
-            raise InputError("The checkpoint's weights do not fit the model. Delete it to train from the start.")
+            raise InputError(
+                "The checkpoint's weights do not fit the model. Delete it to train from the start."
+            )
         for name, tensor in own.items():
             tensor.copy_(weights[name])
 

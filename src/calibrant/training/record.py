@@ -47,6 +47,7 @@ def finished_run(folder: Path, settings: Mapping[str, Any]) -> Run | None:
 
 def finish_run(folder: Path, run: Run, save: Callable[[Path], None]) -> None:
     """Move in what `save` writes, then write the record, and only then drop the checkpoint."""
+    folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as staging:
         save(Path(staging))
         # Without config.json nothing loads the folder, so it goes in after the weights.

@@ -10,6 +10,7 @@ from calibrant.core.encoded import Encoded, Inputs, Progress, no_progress
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.models import Model
+from calibrant.models.processes import ALONE, Processes
 from calibrant.workflows.reading import Split
 
 
@@ -77,13 +78,19 @@ class Encoder:
         layers: Sequence[str] | None = None,
         cache: bool = True,
         progress: Progress = no_progress,
+        processes: Processes = ALONE,
     ) -> tuple[Encoded, Cost]:
         targets = None if split.rows.targets is None else torch.tensor(split.rows.targets)
         if split.inputs is None:
             return Encoded(self.narrow(torch.tensor(split.rows.scores)), targets=targets), Cost()
         main, *others = (
             model.encode(
-                split.inputs, layers=() if i else layers, cache=cache, progress=progress, what=split.name
+                split.inputs,
+                layers=() if i else layers,
+                cache=cache,
+                progress=progress,
+                what=split.name,
+                processes=processes,
             )
             for i, model in enumerate(self.models)
         )

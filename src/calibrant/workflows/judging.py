@@ -26,17 +26,17 @@ class Judge:
         self.name, self.rows, self.coarse = name, rows, coarse
         self.task = task if coarse is None else coarse.task
         self.scorer = metrics.Scorer(self.task, rows.y, groups=rows.groups, seed=seed)
-        self.baseline = self._pooled(baseline)
+        self.baseline = self.pooled(baseline)
         self.baseline_scores = self.scorer.score(self.baseline)
 
-    def _pooled(self, prediction: Prediction) -> Prediction:
+    def pooled(self, prediction: Prediction) -> Prediction:
         if self.coarse is None:
             return prediction
         return replace(prediction, mean=torch.from_numpy(self.coarse.pool(prediction.mean.numpy())))
 
     def record(self, entry: Results, prediction: Prediction, thresholds: Tensor | None) -> None:
         """Add this split to a method's entry in the results."""
-        prediction = self._pooled(prediction)
+        prediction = self.pooled(prediction)
         scores = self.scorer.score(prediction, thresholds if self.coarse is None else None)
         entry.setdefault("metrics", {})[self.name] = scores.estimates
         entry.setdefault("versus_map", {})[self.name] = scores.minus(self.baseline_scores)
@@ -49,10 +49,10 @@ class Judge:
         return {"base_rate_nll": self.scorer.base_rate_nll} | coarse
 
     def reliability(self, prediction: Prediction) -> Any:
-        return metrics.reliability(self.task, self._pooled(prediction), self.rows.y)
+        return metrics.reliability(self.task, self.pooled(prediction), self.rows.y)
 
     def risk_coverage(self, prediction: Prediction) -> Any:
-        prediction = self._pooled(prediction)
+        prediction = self.pooled(prediction)
         if prediction.variance is not None:
             return metrics.risk_coverage(-prediction.total, (prediction.mean - self.rows.y).square().mean(1))
         wrong = ~metrics.correct(self.task, prediction, self.rows.y)
@@ -62,7 +62,7 @@ class Judge:
         """The most confident errors. `numbers` gives each row's place in its file."""
         if self.task.kind == "regression":
             return []
-        prediction, targets = self._pooled(prediction), self.rows.y
+        prediction, targets = self.pooled(prediction), self.rows.y
         sure, before = (metrics.confidence(self.task, p) for p in (prediction, self.baseline))
         wrong = (~metrics.correct(self.task, prediction, targets)).nonzero()[:, 0]
         worst = wrong[sure[wrong].argsort(descending=True, stable=True)[:_MISTAKES]]

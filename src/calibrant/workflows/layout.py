@@ -8,6 +8,7 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
+from calibrant.models.provenance import Seen, among
 from calibrant.workflows.reading import Split
 
 FOLDS = 5
@@ -39,9 +40,19 @@ class Layout:
 
 
 def lay_out(
-    task: Task, splits: Mapping[str, Split], roles: Mapping[str, str], *, test: bool, holdout: bool, seed: int
+    task: Task,
+    splits: Mapping[str, Split],
+    roles: Mapping[str, str],
+    history: Seen,
+    *,
+    test: bool,
+    holdout: bool,
+    seed: int,
 ) -> Layout:
-    """`test` and `holdout` say whether those parts are needed. If so and not given, they come out of val."""
+    """`test` and `holdout` say whether those parts are needed. If so and not given, they come out of val.
+
+    `history` holds the rows that `finetune` used for the model. No guarantee rests on them.
+    """
     ids = {name: np.array(split.ids(), dtype=object) for name, split in splits.items()}
     parts = {
         name: Part(roles[name], name, np.arange(len(split)), group_ids(list(ids[name]), split.rows.groups))
@@ -68,6 +79,8 @@ def lay_out(
         taken = deal(3 if name == "test" else 2) == 0
         parts[name], parts["val"] = parts["val"].where(taken, name), parts["val"].where(~taken)
         notes.append(f"No {name} split was given, so {len(parts[name]):,} rows of val serve as one.")
+
+    warnings += _set_aside_used(parts, splits, ids, history)
 
     def seen(name: str, *others: str) -> np.ndarray:
         """Whether each row of a part is a duplicate or a relative of a row in the other parts."""
@@ -101,6 +114,33 @@ def lay_out(
         notes.append("No train split was given, so posteriors, probes and banks are cross-fitted on val.")
     warnings += _absent_labels(task, targets[parts["val"].rows])
     return Layout(parts, deal(FOLDS), notes, warnings)
+
+
+def _set_aside_used(
+    parts: dict[str, Part], splits: Mapping[str, Split], ids: Mapping[str, np.ndarray], history: Seen
+) -> list[str]:
+    """Take the rows that `finetune` used out of the holdout, and return the warnings."""
+    warnings = []
+
+    def used(name: str, hashes: frozenset[str]) -> np.ndarray:
+        part = parts[name]
+        return among(hashes, list(ids[part.source]), splits[part.source].rows.groups)[part.rows]
+
+    if "holdout" in parts and (spent := used("holdout", history.trained | history.selected)).any():
+        if spent.all():
+            raise InputError(
+                f"finetune trained the model or chose its checkpoint on every row of {parts['holdout'].source}, "
+                "so no guarantee can rest on them. Give fresh labelled rows with --holdout."
+            )
+        parts["holdout"] = parts["holdout"].where(~spent)
+        warnings.append(
+            f"Left out of holdout: {spent.sum():,} of its rows, which finetune trained on or chose the "
+            "checkpoint on, because a guarantee needs rows that played no part in fitting."
+        )
+    for name in ("val", "test"):
+        if name in parts and "train" not in parts and (count := used(name, history.trained).sum()):
+            warnings.append(f"finetune trained the model on {count:,} of the {name} rows, which flatters it.")
+    return warnings
 
 
 def _absent_labels(task: Task, targets: np.ndarray) -> list[str]:

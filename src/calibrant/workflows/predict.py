@@ -13,6 +13,7 @@ from calibrant.core.encoded import Encoded, Progress, no_progress
 from calibrant.core.prediction import Prediction
 from calibrant.data import Columns, stream_table
 from calibrant.models import open_model
+from calibrant.models.processes import ALONE, Processes
 from calibrant.storage.package import Package
 from calibrant.workflows.encoding import Cost, Encoder
 from calibrant.workflows.frames import beside, prediction_frame
@@ -55,6 +56,7 @@ class Deployed:
 
     package: Package
     encoder: Encoder
+    processes: Processes = ALONE
 
     @staticmethod
     def open(package: Package, folder: Path, options: LoadOptions) -> "Deployed":
@@ -94,7 +96,9 @@ class Deployed:
         """One pass that keeps only the layers in use, and the method's prediction from it."""
         predictor = self.package.predictor
         layers = list(dict.fromkeys([*predictor.layers, *self.package.policy.layers]))
-        encoded, cost = self.encoder.encode(split, layers=layers, cache=cache, progress=progress)
+        encoded, cost = self.encoder.encode(
+            split, layers=layers, cache=cache, progress=progress, processes=self.processes
+        )
         return encoded, predictor.predict(encoded, self.encoder), cost
 
     def frame(self, encoded: Encoded, prediction: Prediction) -> pd.DataFrame:

@@ -1,9 +1,12 @@
 """Everything before fitting: open the model, read and check every split, and encode them."""
 
 import logging
+import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -17,6 +20,8 @@ from calibrant.core.task import parse_task_kind
 from calibrant.data import Columns, read_label_map, read_label_names
 from calibrant.decisions import Targets
 from calibrant.models import Model, open_model
+from calibrant.models.processes import ALONE, Processes
+from calibrant.models.provenance import Seen, other_members, read_seen
 from calibrant.workflows.encoding import Cost, Encoder
 from calibrant.workflows.layout import FIXED_ROLES, Layout, lay_out
 from calibrant.workflows.reading import Reader, Split
@@ -48,9 +53,12 @@ class Request:
     trust_remote_code: bool = False
     device: str | None = None
     seed: int = 0
+    processes: Processes = ALONE
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0)
+        if isinstance(self.model, str | os.PathLike) and not self.member:
+            object.__setattr__(self, "member", other_members(self.model))
         if self.val is None:
             raise InputError("There is no val split. Give labelled rows that the model was not trained on.")
         if self.model is None and self.scores is None:
@@ -144,8 +152,15 @@ def check(request: Request, *, needs_test: bool) -> Checked:
         encoder.check_members(inputs)
     splits = {name: splits[name] for name in sources}
     roles = {name: role for name, (role, _) in sources.items()}
+    history = reduce(or_, (read_seen(model.source) for model in models), Seen())
     layout = lay_out(
-        task, splits, roles, test=needs_test, holdout=request.targets.needs_holdout, seed=request.seed
+        task,
+        splits,
+        roles,
+        history,
+        test=needs_test,
+        holdout=request.targets.needs_holdout,
+        seed=request.seed,
     )
     return Checked(request, encoder, splits, layout)
 
@@ -157,7 +172,7 @@ def encode(checked: Checked, progress: Progress) -> Setup:
     ] + layout.warnings
     parts, costs = {}, {}
     for source, split in checked.splits.items():
-        whole, costs[source] = encoder.encode(split, progress=progress)
+        whole, costs[source] = encoder.encode(split, progress=progress, processes=checked.request.processes)
         warnings += encoder.truncation_warning(source, costs[source].truncated)
         for name, part in layout.parts.items():
             if part.source == source:

@@ -1,0 +1,128 @@
+"""Pre-train GPT-2 from random weights, from a corpus to a folder that Transformers loads."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.errors import InputError
+from calibrant.data.corpus import Corpus
+from calibrant.data.hellaswag import Item
+from calibrant.models import huggingface
+from calibrant.training.hellaswag import count_right
+from calibrant.training.language import NextToken, Windows
+from calibrant.training.loop import Schedule, train
+from calibrant.training.machine import Machine
+from calibrant.training.presets import Preset
+from calibrant.training.record import Run, finish_run, finished_run
+from calibrant.training.seeds import seeded
+from calibrant.training.tokens import Shards, read_shards, tokenise_corpus
+
+_WARMUP_SHARE = 0.05
+_EVALUATIONS = 10
+_DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
+
+
+def pretrain_model(
+    corpus: Corpus,
+    preset: Preset,
+    machine: Machine,
+    folder: Path,
+    *,
+    seed: int = 0,
+    eval_every: int | None = None,
+    hellaswag: Sequence[Item] = (),
+    progress: Progress = no_progress,
+) -> Run:
+    """Train into `folder`, or go on from what it holds."""
+    shards = _shards(corpus, preset, machine, progress)
+    windows, tokenizer = Windows(shards, preset.context, preset.val_tokens), shards.tokenizer()
+    # Without dropout, the size of a micro-batch changes only the rounding.
+    settings = {
+        name: value for name, value in asdict(preset).items() if name not in ("micro_batch", "tokenizer")
+    }
+    settings |= {"corpus_text_or_tokenizer_hash": shards.digest, "seed": seed}
+    if run := machine.processes.on_main(lambda: finished_run(folder, settings)):
+        return run
+    with seeded(torch.device("cpu"), seed, "weights"), huggingface.quiet():
+        model = transformers.GPT2LMHeadModel(_config(preset, len(shards.counts), tokenizer.eos_token_id))
+
+    def extra_scores() -> dict[str, float]:
+        if not hellaswag:
+            return {}
+        summed, normalised = count_right(model, tokenizer, hellaswag, machine)
+        items = len(hellaswag)
+        return {
+            "hellaswag": summed / items,
+            "hellaswag_normalised": normalised / items,
+            "hellaswag_items": items,
+        }
+
+    micro_batch = min(preset.micro_batch, math.ceil(preset.batch_size / machine.processes.count))
+    job = NextToken(model, windows, preset.batch_size, micro_batch, seed, machine, extra_scores)
+    schedule = _schedule(preset, eval_every, seed)
+    history = train(job, schedule, machine, folder, settings, progress, "Pre-training")
+    facts = machine.describe() | {
+        "learning_rate": preset.learning_rate,
+        "planned_steps": schedule.steps,
+        "parameters": sum(p.numel() for p in model.parameters()),
+        "vocabulary": len(shards.counts),
+        "train_tokens": len(windows.train) * preset.context,
+        "val_tokens": len(windows.val) * preset.context,
+        "unigram_loss": windows.unigram_loss(),
+    }
+    run = Run(settings, history, facts)
+
+    def save(staging: Path) -> None:
+        model.config.update(dict.fromkeys(_DROPOUTS, 0.1))  # GPT-2's rate, for fine-tuning and MC dropout
+        tokenizer.model_max_length = preset.context
+        with huggingface.quiet():
+            model.save_pretrained(staging)
+            tokenizer.save_pretrained(staging)
+
+    machine.processes.on_main(lambda: finish_run(folder, run, save))
+    return run
+
+
+def _shards(corpus: Corpus, preset: Preset, machine: Machine, progress: Progress) -> Shards:
+    enough = preset.tokens + preset.val_tokens
+    folder = machine.processes.on_main(lambda: tokenise_corpus(corpus, preset.tokenizer, enough, progress))
+    shards = read_shards(folder)
+    if not all(machine.processes.gather(lambda: shards is not None)) or shards is None:
+        raise InputError(
+            f"Only some processes can see {folder}. Set CALIBRANT_CACHE to storage that all share."
+        )
+    return shards
+
+
+def _config(preset: Preset, vocabulary: int, end: int) -> Any:
+    return transformers.GPT2Config(
+        vocab_size=vocabulary,
+        n_positions=preset.context,
+        n_embd=preset.width,
+        n_layer=preset.layers,
+        n_head=preset.heads,
+        activation_function="gelu_pytorch_tanh",
+        bos_token_id=end,
+        eos_token_id=end,
+        **dict.fromkeys(_DROPOUTS, 0.0),
+    )
+
+
+def _schedule(preset: Preset, eval_every: int | None, seed: int) -> Schedule:
+    steps = math.ceil(preset.tokens / (preset.batch_size * preset.context))
+    return Schedule(
+        steps=steps,
+        learning_rate=preset.learning_rate,
+        warmup=round(_WARMUP_SHARE * steps),
+        floor=0.1,
+        weight_decay=0.1,
+        betas=(0.9, 0.95),
+        eval_every=eval_every or math.ceil(steps / _EVALUATIONS),
+        seed=seed,
+    )

@@ -1,0 +1,144 @@
+"""Read the labelled rows, and fine-tune one model or each member of an ensemble."""
+
+import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from calibrant.core.encoded import Progress
+from calibrant.core.errors import InputError
+from calibrant.core.settings import check_count
+from calibrant.core.task import Task, parse_task_kind
+from calibrant.data import Columns, Rows, overlap_warnings, read_label_names, read_rows, read_table
+from calibrant.data.cells import counted, listed
+from calibrant.data.discover import discover_task
+from calibrant.models import TextInputs, huggingface
+from calibrant.models.provenance import MEMBERS, Seen, hashes_of, member_folder, read_seen
+from calibrant.training.backbones import open_tokenizer
+from calibrant.training.finetuning import Lesson, Recipe, Split, finetune_member
+from calibrant.training.machine import Machine
+from calibrant.training.record import Run
+from calibrant.workflows.results import Results, header, strict
+from calibrant.workflows.runs import MODEL_FILES, describe_run
+
+log = logging.getLogger("calibrant")
+OUTPUTS = (*MODEL_FILES, MEMBERS)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinetuneRequest:
+    model: Any
+    train: Any
+    val: Any
+    recipe: Recipe
+    members: int = 1
+    task: str | None = None
+    labels: Any = None
+    columns: Columns = field(default_factory=Columns)
+    trust_remote_code: bool = False
+
+
+@dataclass(frozen=True)
+class Course:
+    """A request whose inputs have been read and found sound."""
+
+    request: FinetuneRequest
+    lesson: Lesson
+    notes: list[str]
+    warnings: list[str]
+
+
+def check_finetune(request: FinetuneRequest) -> Course:
+    check_count("members", request.members)
+    if not isinstance(request.model, str | Path):
+        raise InputError(
+            "Give the model as a Hugging Face name or a folder, so that a run can be resumed from it."
+        )
+    declared = None if request.task is None else parse_task_kind(request.task)
+    names = None if request.labels is None else read_label_names(request.labels)
+    source = huggingface.locate(request.model)
+    train_table, val_table = read_table(request.train, "train"), read_table(request.val, "val")
+    task = discover_task(train_table, request.columns, names=names, declared=declared)
+    train = read_rows(train_table, task, request.columns, labels="required")
+    val = read_rows(val_table, task, request.columns, labels="required", prefer=train.columns)
+    splits = {"train": _split(train), "val": _split(val)}
+    ids = {name: split.inputs.ids() for name, split in splits.items()}
+    seen = read_seen(source) | Seen(hashes_of(ids["train"], train.groups), hashes_of(ids["val"], val.groups))
+    tokenizer = open_tokenizer(source, trust_remote_code=request.trust_remote_code)
+    lesson = Lesson(source, tokenizer, task, splits["train"], splits["val"], seen, request.trust_remote_code)
+    what = "target" if task.kind == "regression" else "label"
+    notes = [
+        train.note,
+        val.note,
+        f"The task is {task.kind}, with {counted(len(task.labels), what)}: {listed(task.labels, 6)}.",
+    ]
+    for note in notes:
+        log.info(note)
+    warnings = [*train.warnings, *val.warnings, *overlap_warnings(ids), *_unlearnable(task, splits["train"])]
+    return Course(request, lesson, notes, warnings)
+
+
+def _split(rows: Rows) -> Split:
+    assert rows.texts is not None
+    return Split(TextInputs(rows.texts, rows.pairs), torch.tensor(rows.targets))
+
+
+def _unlearnable(task: Task, train: Split) -> list[str]:
+    if task.kind == "regression":
+        return []
+    targets = train.targets.numpy()
+    flat = targets.ravel().astype(np.int64)
+    counts = targets.sum(0) if task.kind == "multilabel" else np.bincount(flat, minlength=len(task.labels))
+    absent = [label for label, count in zip(task.labels, counts, strict=True) if not count]
+    return (
+        [f"No train row has the label {listed(absent, 5)}, so the model cannot learn it."] if absent else []
+    )
+
+
+def run_finetune(course: Course, machine: Machine, folder: Path, progress: Progress) -> Results:
+    start, request, lesson, count = time.perf_counter(), course.request, course.lesson, course.request.members
+    if member_folder(folder, count).exists():
+        raise InputError(
+            f"{folder} holds a run with over {counted(count, 'member')}. Raise --members, or choose another --out."
+        )
+    runs = []
+    for member in range(count):
+        what = "Fine-tuning" if count == 1 else f"Member {member + 1} of {count}"
+        place = member_folder(folder, member)
+        runs.append(finetune_member(lesson, request.recipe, member, machine, place, progress, what))
+    facts = runs[0].facts
+    cut = f"Cut to {facts['max_length']} tokens: {facts['truncated']:,} of the texts. The rest was not read."
+    results = header("finetune", request.recipe.seed) | {
+        "model": lesson.source,
+        "task": lesson.task.kind,
+        "labels": lesson.task.labels,
+        "rows": {"train": len(lesson.train.inputs), "val": len(lesson.val.inputs)},
+        "runs": [describe_run(run, selected=True) for run in runs],
+        "verdict": _verdict(lesson.task, runs),
+        "notes": course.notes,
+        "warnings": course.warnings + [cut] * bool(facts["truncated"]),
+        "seconds": {"train": sum(run.history.seconds for run in runs), "total": time.perf_counter() - start},
+    }
+    return strict(results)
+
+
+def _verdict(task: Task, runs: Sequence[Run]) -> str:
+    loss = "standardised squared error" if task.kind == "regression" else "NLL"
+    if len(runs) > 1:
+        losses = [run.history.best["loss"] for run in runs]
+        return (
+            f"Trained {len(runs)} members, with a {loss} on val from {min(losses):.4f} to {max(losses):.4f}."
+        )
+    history, planned = runs[0].history, runs[0].facts["planned_steps"]
+    best = history.best
+    accuracy = f" and an accuracy of {best['accuracy']:.1%}" if "accuracy" in best else ""
+    stopped = f" Training stopped early, at step {history.step:,}." if history.step < planned else ""
+    return (
+        f"Kept the weights of step {best['step']:,} of {planned:,}, with a {loss} of {best['loss']:.4f}{accuracy} "
+        f"on val.{stopped}"
+    )

@@ -1,0 +1,87 @@
+"""Pre-train a GPT-2 on a corpus."""
+
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from calibrant.core.encoded import Progress
+from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.data.corpus import Corpus, open_corpus
+from calibrant.data.hellaswag import Item, read_hellaswag
+from calibrant.training.hellaswag import sample_items
+from calibrant.training.machine import Machine
+from calibrant.training.presets import PRESETS, Preset
+from calibrant.training.pretraining import pretrain_model
+from calibrant.workflows.hellaswag import describe_accuracy
+from calibrant.workflows.results import Results, header, strict
+from calibrant.workflows.runs import describe_run
+
+_MANY_EPOCHS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A request whose inputs have been found."""
+
+    corpus: Corpus
+    name: str
+    preset: Preset
+    eval_every: int | None
+    hellaswag: list[Item]
+    seed: int
+
+
+def check_pretrain(
+    corpus: Any,
+    preset: str,
+    changes: dict[str, Any],
+    *,
+    text_column: str | None,
+    eval_every: int | None,
+    hellaswag: Any,
+    hellaswag_items: int | None,
+    seed: int,
+) -> Plan:
+    """`changes` holds fields of the preset. Those that are None keep the preset's value."""
+    check_choice("preset", preset, PRESETS)
+    check_count("seed", seed, least=0)
+    counts = {name: changes[name] for name in ("tokens", "batch_size", "micro_batch")}
+    for name, value in (counts | {"eval_every": eval_every, "hellaswag_items": hellaswag_items}).items():
+        check_count(name, value, optional=True)
+    check_number("learning_rate", changes["learning_rate"], below=1, optional=True)
+    chosen = replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
+    items = [] if hellaswag is None else sample_items(read_hellaswag(hellaswag), hellaswag_items, seed)
+    return Plan(open_corpus(corpus, text_column), preset, chosen, eval_every, items, seed)
+
+
+def run_pretrain(plan: Plan, machine: Machine, folder: Path, progress: Progress) -> Results:
+    start = time.perf_counter()
+    options: dict[str, Any] = {"seed": plan.seed, "eval_every": plan.eval_every, "hellaswag": plan.hellaswag}
+    run = pretrain_model(plan.corpus, plan.preset, machine, folder, progress=progress, **options)
+    facts, last = run.facts, run.history.evaluations[-1]
+    epochs, gain = run.history.tokens / facts["train_tokens"], facts["unigram_loss"] - last["loss"]
+    warnings = list(plan.corpus.warnings)
+    if epochs > _MANY_EPOCHS:
+        warnings.append(f"The corpus was repeated {epochs:,.0f} times. Give more text, or lower --tokens.")
+    results = header("pretrain", plan.seed) | {
+        "corpus": plan.corpus.name,
+        "preset": plan.name,
+        "val_loss": last["loss"],
+        "unigram_loss": facts["unigram_loss"],
+        "runs": [describe_run(run, selected=False)],
+        "verdict": (
+            f"After {run.history.tokens:,} tokens, the validation loss is {last['loss']:.3f} nats a token: "
+            f"{abs(gain):.3f} {'below' if gain > 0 else 'above'} that of a unigram model."
+        ),
+        "notes": [
+            f"The corpus gave {facts['train_tokens']:,} tokens to train on and {facts['val_tokens']:,} to validate on."
+        ],
+        "warnings": warnings,
+        "seconds": {"train": run.history.seconds, "total": time.perf_counter() - start},
+    }
+    if "hellaswag" in last:
+        items = int(last["hellaswag_items"])
+        right = (round(last[key] * items) for key in ("hellaswag", "hellaswag_normalised"))
+        results["hellaswag"] = describe_accuracy(items, *right)
+    return strict(results)
