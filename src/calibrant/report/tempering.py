@@ -65,7 +65,7 @@ def _points(results: Results, structure: str, variance: float) -> list[Results]:
 def _along_tempering(axes: Axes, results: Results, metric: str) -> Axes:
     """Add the controls, and crop the hot end, where every score is far worse."""
     for name, (title, colour) in _CONTROLS.items():
-        axes.axhline(results["controls"][name][metric], label=title, **GUIDE | {"color": colour})
+        axes.axhline(results["controls"][name][metric], label=title, **GUIDE).set_color(colour)
     log_x(axes)
     _crop(axes.set_ylim, results, metric)
     legend(axes)

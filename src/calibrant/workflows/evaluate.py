@@ -30,7 +30,7 @@ def run_evaluate(
     passes = {BASELINE: 1, selected: package.predictor.passes}
     described = {"role": "test", "rows": len(split), "truncated": cost.truncated, "read": split.rows.note}
     comparable = encoded if split.rows.coarse is None else replace(encoded, targets=None)
-    results = header("evaluate", seed) | {
+    results: Results = header("evaluate", seed) | {
         "task": task.kind,
         "labels": task.labels,
         "model": None if model is None else model.name,

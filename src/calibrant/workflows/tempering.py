@@ -39,7 +39,7 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
     fresh = _certifiable_rows(checked)
     setup = encode(checked, progress)
     subject, generator = _subject(setup, weights), setup.problem.generator()
-    benches = {
+    benches: dict[str, Bench] = {
         name: Bench(task, subject, setup.parts[name]) for name in ("val", "test") if name in setup.parts
     }
 
