@@ -16,6 +16,7 @@ SHOWN = ("map", "temperature", "laplace", "sghmc", "stack")
 
 def compare(name: str) -> calibrant.Comparison:
     table = torch.tensor(np.loadtxt(DATA / f"uci_regression/{name}/data.txt"), dtype=torch.float32)
+    table = table[np.sort(np.unique(table[:, :-1], axis=0, return_index=True)[1])]  # repeats would leak
     table = table[torch.randperm(len(table), generator=torch.Generator().manual_seed(0))]
     train, val, test = table.tensor_split([len(table) * 3 // 5, len(table) * 4 // 5])
     scale, centre = torch.std_mean(train, 0)
@@ -38,5 +39,3 @@ if __name__ == "__main__":
         cells = [name, *(f"{scores[m]['nll']['value']:.3f}" for m in SHOWN), result.selected]
         cells += [f"{before[key]:.3f} → {after[key]:.3f}" for key in ("rmse", "crps")]
         print("|", " | ".join(cells), f"| {before['coverage_90']:.0%} → {after['coverage_90']:.0%} |")
-        for warning in result.warnings:
-            print("Warning:", warning)

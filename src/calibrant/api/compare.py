@@ -116,7 +116,7 @@ def request_of(given: Mapping[str, Any]) -> Request:
     def pick(kind: Any) -> dict[str, Any]:
         return {f.name: given[f.name] for f in fields(kind) if given.get(f.name) is not None}
 
-    columns = Columns(**{f.name: given[f"{f.name}_column"] for f in fields(Columns)})
+    columns = Columns(**{role: given[f"{role}_column"] for role in ("text", "text_pair", "label", "group")})
     sorted_out: dict[str, Any] = {
         "member": as_list(given.get("member")),
         "columns": columns,

@@ -123,7 +123,7 @@ def evaluate(
         )
     columns = Columns(text=text_column, text_pair=text_pair_column, label=label_column, group=group_column)
     with progress_bar() as progress:
-        result = Result(run_evaluate(opened._service, data, columns, label_map, seed, progress))
+        result = Result(run_evaluate(opened._service, data, columns, label_map, int(seed), progress))
     if out is not None:
         result.save(out)
     return result

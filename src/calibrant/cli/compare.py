@@ -2,7 +2,7 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -65,7 +65,7 @@ def compare(
     device: shared.Device = None,
 ) -> None:
     """Compare uncertainty methods on a model, pick one, and save it."""
-    arguments = locals() | {"shift": named(shift, "--shift"), "ood": named(ood, "--ood")}
+    arguments: dict[str, Any] = locals() | {"shift": named(shift, "--shift"), "ood": named(ood, "--ood")}
     show(calibrant.compare(**arguments).results, out)
 
 

@@ -65,6 +65,10 @@ class Likelihood(Record, ABC):
     def sharpness_slope(self, logits: Tensor, dense: Tensor, sharpness: float) -> float:
         """The derivative in `sharpness` of the summed loss, which is convex in it."""
 
+    def sharpen(self, logits: Tensor, sharpness: float) -> Tensor:
+        """The logits, or a head's weights, with the part of the sharpness that acts on them."""
+        return logits
+
     def smooth(self, prediction: Prediction, share: float) -> Prediction:
         """Mix a point prediction with the uniform distribution, if there is one."""
         return prediction
@@ -85,8 +89,8 @@ class Likelihood(Record, ABC):
         """Σ Λ over rows: (width, width)."""
         return torch.diag(self.hessian_diagonal(logits).sum(0))
 
-    def fitted(self, logits: Tensor, targets: Tensor) -> "Likelihood":
-        """This likelihood with its own parameters, if it has any, estimated from these rows."""
+    def fitted(self, logits: Tensor, targets: Tensor, least: float = 1e-12) -> "Likelihood":
+        """With its noise, if it has any, estimated from these rows: at least `least` of the targets' variance."""
         return self
 
 
@@ -101,6 +105,9 @@ class _Discrete(Likelihood):
 
     def sharpness_slope(self, logits: Tensor, dense: Tensor, sharpness: float) -> float:
         return (self.gradient(logits * sharpness, dense) * logits).sum().item()
+
+    def sharpen(self, logits: Tensor, sharpness: float) -> Tensor:
+        return logits * sharpness
 
     def smooth(self, prediction: Prediction, share: float) -> Prediction:
         outcomes = prediction.mean.shape[-1] if self.coupled else 2
@@ -226,8 +233,8 @@ class Gaussian(Likelihood, tag="gaussian"):
     def sharpness_slope(self, logits: Tensor, dense: Tensor, sharpness: float) -> float:
         return ((logits - dense).square() / self.noise - 1 / sharpness).sum().item() / 2
 
-    def fitted(self, logits: Tensor, targets: Tensor) -> "Gaussian":
-        floor = 1e-12 * targets.double().square().mean(0).clamp_min(1e-12)
+    def fitted(self, logits: Tensor, targets: Tensor, least: float = 1e-12) -> "Gaussian":
+        floor = least * targets.double().var(0, correction=0).clamp_min(1e-12)
         return Gaussian(torch.maximum((logits.double() - targets).square().mean(0), floor))
 
     def point(self, logits: Tensor, sharpness: float = 1.0) -> Prediction:

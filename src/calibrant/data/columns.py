@@ -26,20 +26,24 @@ from calibrant.data.vocabulary import TRUTH, Vocabulary
 
 @dataclass(frozen=True)
 class Columns(Record, tag="columns"):
-    """Column names. Those of a file without a header are "1", "2" and so on."""
+    """Column names. Those of a file without a header are "1", "2" and so on.
+
+    `scores` is never the user's choice: it records which columns a file of scores was read from.
+    """
 
     text: str | None = None
     text_pair: str | None = None
     label: str | None = None
     group: str | None = None
+    scores: tuple[str, ...] = ()
 
 
 def named_columns(table: Table, columns: Columns) -> Columns:
     """The user's choices, spelled as the table spells them."""
-    found = {
+    found: dict[str, Any] = {
         role: table.require(name, f"--{role.replace('_', '-')}-column")
         for role, name in vars(columns).items()
-        if name is not None
+        if isinstance(name, str)
     }
     own = [name for role, name in found.items() if role != "group"]
     if len(set(own)) < len(own):

@@ -69,7 +69,8 @@ def read_rows(
         columns = Columns(columns.text, columns.text_pair)
     columns = named_columns(table, columns)
     warnings = [warning for origin in table.origins for warning in origin.warnings]
-    score_names = [] if scores is None else find_score_columns(table, columns, task, scores)
+    usual_scores = prefer.scores if prefer else ()
+    score_names = [] if scores is None else find_score_columns(table, columns, task, scores, usual_scores)
 
     found, targets, coarse = None, None, None
     if labels != "none":
@@ -88,6 +89,12 @@ def read_rows(
     if scores is None:
         taken = found.names if found else ()
         text, pair = find_text_columns(table, columns, taken, Vocabulary(task.labels), prefer)
+        guessed = columns.text is None and table.header and text != "text"
+        if guessed and prefer and prefer.text and table.find(prefer.text) is None:
+            warnings.append(
+                f"{table.name} has no column {prefer.text!r}, which held the texts in val, so {text!r} was read. "
+                "Name another with --text-column."
+            )
     else:
         values = np.stack([read_numbers(table.cells(name), table.where, name) for name in score_names], 1)
         logits, doubts = to_logits(values, task, scores, table.name, table.where)
@@ -96,7 +103,7 @@ def read_rows(
 
     group = columns.group or (table.find(prefer.group) if prefer and prefer.group and table.header else None)
     groups = None if group is None else [_group_name(cell) for cell in table.cells(group)]
-    chosen = Columns(text, pair, found.column if found else None, group)
+    chosen = Columns(text, pair, found.column if found else None, group, tuple(score_names))
     note = _note(table, chosen, score_names, found, coarse)
     return Rows(texts, pairs, logits, targets, groups, chosen, note, tuple(warnings), coarse)
 

@@ -1,6 +1,7 @@
 """Logits or probabilities that stand in for a model."""
 
 import re
+from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -9,7 +10,7 @@ from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data.cells import Where, as_number, fold, listed, share
 from calibrant.data.columns import Columns, free_columns, is_counter, is_numeric, named_columns
-from calibrant.data.names import LABEL_NAMES, is_id_name, is_label_name
+from calibrant.data.names import LABEL_NAMES, PREDICTION_WORDS, is_id_name, is_label_name, words
 from calibrant.data.table import Table
 from calibrant.data.vocabulary import Vocabulary
 
@@ -28,6 +29,10 @@ def score_columns(table: Table, columns: Columns) -> tuple[str, ...]:
     return tuple(_candidates(table, named_columns(table, columns), "probs"))
 
 
+def _is_whole(table: Table, name: str) -> bool:
+    return share(table.sample(name), lambda cell: (as_number(cell) or 0.0).is_integer()) == 1
+
+
 def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, str]:
     """Class names and their columns. If some columns have a prefix, the others are not classes."""
     if not table.header:
@@ -37,6 +42,9 @@ def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, st
         for name in free_columns(table, columns)
         if fold(name) not in LABEL_NAMES | {"text"} and is_numeric(table, name)
     ]
+    # A column such as pred_label holds the model's answers, not its scores.
+    answers = {name for name in numeric if words(name) & PREDICTION_WORDS and _is_whole(table, name)}
+    numeric = [name for name in numeric if name not in answers] or numeric
     for prefix in (_PREFIXES[kind], *_PREFIXES.values()):
         if found := {prefix.sub("", name, count=1): name for name in numeric if prefix.match(name)}:
             return found
@@ -45,7 +53,7 @@ def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, st
     def is_bookkeeping(name: str) -> bool:
         """A class may be called "id" or "target", but its scores are not all whole numbers."""
         suspect = is_id_name(name) or (is_label_name(name) and not has_label) or is_counter(table, name)
-        return suspect and share(table.sample(name), lambda cell: (as_number(cell) or 0.0).is_integer()) == 1
+        return suspect and _is_whole(table, name)
 
     found = {name: name for name in numeric if not is_bookkeeping(name)}
     if not found:
@@ -56,8 +64,16 @@ def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, st
     return found
 
 
-def find_score_columns(table: Table, columns: Columns, task: Task, kind: ScoreKind) -> list[str]:
-    """The columns in the order of the task's labels, or just one for a binary task or a single target."""
+def find_score_columns(
+    table: Table, columns: Columns, task: Task, kind: ScoreKind, usual: Sequence[str]
+) -> list[str]:
+    """The columns in the order of the task's labels, or just one for a binary task or a single target.
+
+    `usual` are those of the first file. Others stand in for them only if they name the classes.
+    """
+    known = [name for name in map(table.find, usual) if name is not None]
+    if usual and len(known) == len(usual):
+        return known
     candidates, vocabulary = _candidates(table, columns, kind), Vocabulary(task.labels)
     count = len(task.labels)
     for match in (vocabulary.by_name, vocabulary.by_index):
@@ -67,6 +83,11 @@ def find_score_columns(table: Table, columns: Columns, task: Task, kind: ScoreKi
     found = {vocabulary.by_name(label): name for label, name in candidates.items()}
     if task.kind == "binary" and 1 in found and len(candidates) == 1:
         return [found[1]]
+    if len(usual) == 1:
+        raise InputError(
+            f"{table.name} has no column {usual[0]!r}, which held the scores in val. {table.describe_columns()} "
+            "Give the scores that name."
+        )
     if task.width == 1 and len(candidates) == 1 and 0 not in found:
         return list(candidates.values())
     missing = [label for index, label in enumerate(task.labels) if index not in found]

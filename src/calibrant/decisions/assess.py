@@ -178,7 +178,11 @@ def assess_drift(policy: Policy, encoded: Encoded, prediction: Prediction) -> Dr
         if detector.certified:
             flagged, expected = _share(detector.flags(values["ood_score"])), detector.false_alarm
     rows = independent_rows(len(encoded), encoded.groups, seed=0)
-    tests = {name: two_sample_test(usual[name], values[name][rows]) for name in values}
+    # The rows that a detector learned from score low, which is no drift.
+    tests = {
+        name: two_sample_test(usual[name], values[name][rows], only_larger=name == "ood_score")
+        for name in values
+    }
     p_value = min(1.0, len(tests) * min(p for _, p in tests.values()))
     drifted = p_value <= LEVEL
     shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"

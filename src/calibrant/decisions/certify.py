@@ -56,8 +56,8 @@ class Certificate(Record, tag="accuracy-certificate"):
         if self.certified:
             return (
                 f"With {confidence} confidence, at least {target} of the answered rows are right. This was "
-                f"certified on {self.rows:,} holdout rows, and assumes that new rows come from the same "
-                "distribution."
+                f"certified on {self.rows:,} holdout rows, with duplicates and groups counted once, and "
+                "assumes that new rows come from the same distribution."
             )
         if self.rows_needed is None:
             advice = "Even the safest rows look less accurate than that, so lower the target."

@@ -28,10 +28,12 @@ def reference_sample(values: Tensor, seed: int) -> Tensor:
     return values[rows].double().sort().values
 
 
-def two_sample_test(reference: Tensor, values: Tensor) -> tuple[float, float]:
+def two_sample_test(reference: Tensor, values: Tensor, *, only_larger: bool) -> tuple[float, float]:
     """The Kolmogorov-Smirnov distance and its p-value, which ties can only make conservative."""
     from scipy import stats  # Slow to import, and prediction does not need it.
 
     method = "exact" if len(reference) * len(values) <= 10_000 else "asymp"
-    result = stats.ks_2samp(reference.numpy(), values.double().numpy(), method=method)
+    result = stats.ks_2samp(
+        reference.numpy(), values.double().numpy(), "greater" if only_larger else "two-sided", method=method
+    )
     return float(result.statistic), float(result.pvalue)

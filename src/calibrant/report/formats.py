@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from typing import Any
 
 Results = Mapping[str, Any]
@@ -100,7 +101,24 @@ def direction(difference: Results | None) -> int:
     return (difference["low"] > 0) - (difference["high"] < 0)
 
 
+def model_name(name: str) -> str:
+    """A hub name whole, but only the end of a folder's path, since reports get passed around."""
+    return PurePath(name).name if PurePath(name).is_absolute() else name
+
+
 FILTERS: dict[str, Callable[..., object]] = {
     style.__name__: style
-    for style in (number, signed, percent, target, count, duration, depth, brief, interval, direction)
+    for style in (
+        number,
+        signed,
+        percent,
+        target,
+        count,
+        duration,
+        depth,
+        brief,
+        interval,
+        direction,
+        model_name,
+    )
 }

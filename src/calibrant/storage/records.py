@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import load, save
 
@@ -116,6 +117,7 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
                 [key, _encode(item, f"{path}.{i}", tensors)] for i, (key, item) in enumerate(value.items())
             ]
         }
+    value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float) and not math.isfinite(value):
         return {"$float": str(value)}
     return value

@@ -22,7 +22,7 @@ class Choice:
         """Why this method cannot run here, if that is known before any work."""
         entry, model = self.entry, encoder.model
         if encoder.task.kind not in entry.tasks:
-            return f"It is for {' and '.join(entry.tasks)} tasks."
+            return f"Only for {' and '.join(entry.tasks)} tasks."
         if entry.needs == "logits":
             return None
         if model is None:
@@ -52,12 +52,12 @@ def choose_methods(methods: Any, config: Any, select: str | None, *, has_members
     implied = [select] if select is not None and select not in chosen else []
     if has_members and not any(choice.entry.name == "deep-ensemble" for choice in chosen.values()):
         implied.append("deep-ensemble")
-    return chosen | {name: choice_of(name) for name in implied}
+    return chosen | {name: choice_of(entry_named(name).name) for name in implied}
 
 
 def _labelled(methods: Any) -> dict[str, Choice]:
     if isinstance(methods, str):
-        methods = [name.strip() for name in methods.split(",") if name.strip()]
+        methods = [name.strip().lower() for name in methods.split(",") if name.strip()]
     if not isinstance(methods, Mapping):
         listed = list(methods) if isinstance(methods, Iterable) else [methods]
         choices = [choice_of(one) for item in listed for one in (ENTRIES if item == "all" else [item])]

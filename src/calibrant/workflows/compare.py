@@ -20,7 +20,7 @@ from calibrant.workflows.predict import Deployed
 from calibrant.workflows.results import Results, header, strict
 from calibrant.workflows.selection import Selection, select_method
 from calibrant.workflows.setup import Checked, Request, Setup, check, encode
-from calibrant.workflows.verdict import base_rate_warnings, comparison_verdict
+from calibrant.workflows.verdict import base_rate_warnings, comparison_verdict, missed_target_warnings
 
 log = logging.getLogger("calibrant")
 _SCORED = ("val", "test", "shift")
@@ -130,7 +130,9 @@ def run_compare(
         **_assess_decisions(contest, selected),
     }
     results["verdict"] = comparison_verdict(results, forced=select is not None)
-    results["warnings"] = base_rate_warnings(results) + list(policy.warnings) + warnings
+    results["warnings"] = (
+        base_rate_warnings(results) + missed_target_warnings(results) + list(policy.warnings) + warnings
+    )
     results["encoded_rows"] = sum(cost.computed for cost in setup.costs.values())
     results["seconds"] = {"encode": setup.seconds, "fit": fit_seconds, "total": time.perf_counter() - start}
     return strict(results), contest

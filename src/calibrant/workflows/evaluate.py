@@ -13,7 +13,7 @@ from calibrant.methods.registry import BASELINE
 from calibrant.workflows.judging import Judge
 from calibrant.workflows.predict import Deployed
 from calibrant.workflows.results import Results, header, strict
-from calibrant.workflows.verdict import base_rate_warnings, evaluation_verdict
+from calibrant.workflows.verdict import base_rate_warnings, evaluation_verdict, missed_target_warnings
 
 
 def run_evaluate(
@@ -52,6 +52,7 @@ def run_evaluate(
     results["verdict"] = evaluation_verdict(results)
     results["warnings"] = [
         *base_rate_warnings(results),
+        *missed_target_warnings(results),
         *split.rows.warnings,
         *deployed.encoder.truncation_warning("test", cost.truncated),
     ]

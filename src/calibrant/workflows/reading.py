@@ -1,10 +1,13 @@
 """Turn what a user passes for a split into checked rows, whether it is a table, tensors or scores."""
 
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 
 from calibrant import data as tables
@@ -15,6 +18,7 @@ from calibrant.data import Columns, LabelMap, Rows, ScoreKind, Table
 from calibrant.models import Model, TextInputs, is_tensor_data, tensor_rows
 
 Labels = Literal["required", "optional", "none"]
+_COLUMNS = (list, np.ndarray, torch.Tensor, pd.Series)
 
 
 @dataclass(frozen=True)
@@ -29,12 +33,21 @@ class Split:
         return len(self.rows if self.inputs is None else self.inputs)
 
     def ids(self) -> list[str]:
-        """Equal for duplicate rows. Coarse scores tie by chance, so they mark duplicates only if most differ."""
+        """Equal for duplicate rows.
+
+        Different inputs can share rounded or saturated scores. So a row is known by its scores only if no
+        other row has them, and few rows tie at all. Otherwise it is known by its place among these very scores.
+        """
         if self.inputs is not None:
             return self.inputs.ids()
         assert self.rows.scores is not None
-        ids = [str(hash(tuple(row))) for row in self.rows.scores.tolist()]
-        return ids if len(set(ids)) > 0.9 * len(ids) else [f"{self.name} {row}" for row in range(len(ids))]
+        rows = [row.tobytes() for row in self.rows.scores]
+        counts, whole = Counter(rows), hashlib.sha256(b"".join(rows)).hexdigest()
+        telling = len(counts) > 0.9 * len(rows)
+        return [
+            hashlib.sha256(row).hexdigest() if telling and counts[row] == 1 else f"{whole} {place}"
+            for place, row in enumerate(rows)
+        ]
 
 
 @dataclass(frozen=True)
@@ -59,11 +72,11 @@ class Reader:
     def holds_arrays(self, source: Any) -> bool:
         if self.scores is None:
             return is_tensor_data(source)
-        return isinstance(source, np.ndarray | torch.Tensor) or (
-            isinstance(source, tuple) and len(source) == 2 and np.ndim(_plain(source[0])) > 0
-        )
+        pair = isinstance(source, tuple) and len(source) == 2 and isinstance(source[0], _COLUMNS)
+        return pair or isinstance(source, np.ndarray | torch.Tensor)
 
     def open(self, source: Any, name: str, labels: Labels) -> Table | Arrays:
+        source = _joined(source, name, has_texts=self.scores is None)
         if not self.holds_arrays(source):
             return tables.read_table(source, name)
         if self.scores is None:
@@ -72,7 +85,12 @@ class Reader:
         scores, targets = source if isinstance(source, tuple) else (source, None)
         if targets is None and labels == "required":
             raise InputError(f"The {name} split has scores but no labels. Pass it as (scores, labels).")
-        return Arrays(name, None, np.asarray(_plain(scores)), _plain(targets))
+        try:
+            return Arrays(name, None, np.asarray(_plain(scores), dtype=np.float64), _plain(targets))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"The {name} scores must be an array of numbers, (rows, outputs): {error}"
+            ) from error
 
     def find_task(
         self, opened: Table | Arrays, names: Sequence[str] | None, declared: TaskKind | None
@@ -123,6 +141,11 @@ class Reader:
                 prefer=self.prefer,
             )
             return Split(name, rows, None if rows.texts is None else TextInputs(rows.texts, rows.pairs))
+        if label_map is not None or self.columns.group is not None:
+            raise InputError(
+                f"The {name} split is tensors or arrays, but label_map and group_column work only on tables. "
+                "Leave them out, or give a DataFrame."
+            )
         given = None if labels == "none" else opened.labels
         if opened.inputs is None:
             assert opened.scores is not None and self.scores is not None
@@ -136,6 +159,20 @@ class Reader:
         self, source: Any, name: str, task: Task, labels: Labels, label_map: LabelMap | None = None
     ) -> Split:
         return self.read(self.open(source, name, labels), name, task, labels, label_map)
+
+
+def _joined(source: Any, name: str, *, has_texts: bool) -> Any:
+    """(DataFrame, labels) or (texts, labels) as one table. Anything else stays as it is."""
+    if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], _COLUMNS)):
+        return source
+    first, labels = source
+    if has_texts and isinstance(first, _COLUMNS) and len(first) and isinstance(next(iter(first)), str):
+        first = pd.DataFrame({"text": list(first)})
+    if not isinstance(first, pd.DataFrame):
+        return source
+    if len(first) != len(labels):
+        raise InputError(f"The {name} split has {len(first):,} rows but {len(labels):,} labels.")
+    return first.assign(label=labels if isinstance(labels, list) else labels.tolist())
 
 
 def _plain(values: Any) -> Any:

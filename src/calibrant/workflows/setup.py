@@ -27,6 +27,8 @@ from calibrant.workflows.layout import FIXED_ROLES, Layout, lay_out
 from calibrant.workflows.reading import Reader, Split
 
 log = logging.getLogger("calibrant")
+# A regressor can memorise train. This share of the targets' variance is within a temperature's reach of all of it.
+_LEAST_TRAIN_NOISE = 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +61,9 @@ class Request:
         check_count("seed", self.seed, least=0)
         if isinstance(self.model, str | os.PathLike) and not self.member:
             object.__setattr__(self, "member", other_members(self.model))
+        object.__setattr__(self, "seed", int(self.seed))  # torch refuses NumPy's integers
+        if self.label_map is not None and not self.shift:
+            raise InputError("--label-map is for shifted sets, and there is none. Add --shift NAME=FILE.")
         if self.val is None:
             raise InputError("There is no val split. Give labelled rows that the model was not trained on.")
         if self.model is None and self.scores is None:
@@ -180,7 +185,7 @@ def encode(checked: Checked, progress: Progress) -> Setup:
                 parts[name] = replace(rows, groups=torch.from_numpy(part.groups))
     likelihood, train = likelihood_of(encoder.task), parts.get("train")
     problem = Problem(
-        likelihood if train is None else likelihood.fitted(train.logits, train.y),
+        likelihood if train is None else likelihood.fitted(train.logits, train.y, least=_LEAST_TRAIN_NOISE),
         parts["val"],
         torch.from_numpy(layout.folds),
         train,

@@ -16,6 +16,7 @@ from calibrant.decisions.certify import independent_rows, percent
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.scaling.temperature import Temperature
 from calibrant.models.provenance import among, hashes_of, read_seen
+from calibrant.workflows.layout import repeats_warning
 from calibrant.workflows.results import Results, header, strict
 from calibrant.workflows.setup import Checked, Request, Setup, check, encode
 
@@ -74,11 +75,11 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
         "certificate": certificate,
         "verdict": (
             f"With {percent(certificate['confidence'])} confidence, the Gibbs classifier, which draws new weights "
-            f"for each row, errs on at most {certificate['error_bound']:.1%} of rows like these; the plain "
-            f"holdout bound on the model as it is gives {certificate['holdout_bound']:.1%}."
+            f"for each row, errs on at most {certificate['error_bound']:.1%} of distinct new inputs like these; "
+            f"the plain holdout bound on the model as it is gives {certificate['holdout_bound']:.1%}."
         ),
         "notes": [split.rows.note for split in checked.splits.values()],
-        "warnings": setup.warnings,
+        "warnings": setup.warnings + repeats_warning(checked.splits["val"].ids()),
         "seconds": {"encode": setup.seconds, "total": time.perf_counter() - start},
     }
     return strict(results)

@@ -1,5 +1,7 @@
 """The findings in plain words."""
 
+from scipy import stats
+
 from calibrant.methods.registry import BASELINE
 from calibrant.workflows.results import Results
 
@@ -23,8 +25,15 @@ def _change(results: Results) -> str:
     )
 
 
+def _base_rate_nll(results: Results, split: str) -> float | None:
+    """None with no labels, or with only one: then the guess is perfect, but only in hindsight."""
+    guess = results["splits"][split].get("base_rate_nll")
+    return None if guess is None or abs(guess) < 1e-9 else guess
+
+
 def _ending(results: Results) -> str:
-    if _nll(results, results["selected"], "test") > results["splits"]["test"]["base_rate_nll"]:
+    guess = _base_rate_nll(results, "test")
+    if guess is not None and _nll(results, results["selected"], "test") > guess:
         return ", which is worse than guessing the base rates."
     return "."
 
@@ -56,14 +65,10 @@ def evaluation_verdict(results: Results) -> str:
 def base_rate_warnings(results: Results) -> list[str]:
     """Where the selected method loses to a constant guess, and where only the model as it is does."""
     warnings, rescued, selected = [], [], results["selected"]
-    for name, split in results["splits"].items():
-        if "base_rate_nll" not in split:
+    for name in results["splits"]:
+        if (guess := _base_rate_nll(results, name)) is None:
             continue
-        guess, before, after = (
-            split["base_rate_nll"],
-            _nll(results, BASELINE, name),
-            _nll(results, selected, name),
-        )
+        before, after = _nll(results, BASELINE, name), _nll(results, selected, name)
         if after > guess:
             both = "" if selected == BASELINE else f" as it is, and {after:.4f} with {selected}"
             warnings.append(
@@ -78,3 +83,17 @@ def base_rate_warnings(results: Results) -> list[str]:
             f"With {selected} it does better."
         )
     return warnings
+
+
+def missed_target_warnings(results: Results) -> list[str]:
+    """A warning if the answered test rows fall below the promised accuracy by more than chance allows."""
+    rule = results.get("abstention")
+    if not rule or rule["accuracy"] is None:
+        return []
+    answered = round(rule["rows"] * rule["answered"])
+    if stats.binom.cdf(round(answered * rule["accuracy"]), answered, rule["target"]) >= 0.01:
+        return []
+    return [
+        f"On test, {rule['accuracy']:.1%} of the answered rows are right, which is clearly below the target of "
+        f"{rule['target']:.1%}. These rows may differ from the holdout rows, or repeat some inputs often."
+    ]

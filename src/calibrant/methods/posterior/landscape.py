@@ -114,7 +114,7 @@ class Site:
                 problem.val.take(problem.rows_of(self.folds)),
                 problem.likelihood_on(self.folds),
             )
-            head = problem.head * temperature_on(problem, self.folds)[0].sharpness
+            head = likelihood.sharpen(problem.head, temperature_on(problem, self.folds)[0].sharpness)
         design = working_precision(split.design(), len(head))
         head = head.to(design.dtype)
         return Energy(likelihood, design, likelihood.dense(split.y, design @ head.T), head, 1.0)
