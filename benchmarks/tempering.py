@@ -45,6 +45,9 @@ def show(title: str, results: dict) -> None:
     print(title, results["certificate"])
     for name, found in results["controls"].items():
         line(name, found)
+    for found in results["sweep"]:
+        if (found["tempering"], found["prior_variance"]) == (1, results["evidence_prior_variance"]):
+            line(f"{found['structure']}, Bayes", found)
     for structure, best in results["best"].items():
         for goal, found in best.items():
             line(f"{structure}, best val {goal}", found)

@@ -1,7 +1,6 @@
 """The page, terminal summary and table of `audit tempering`."""
 
-from collections.abc import Callable
-
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from rich.console import Group, RenderableType
@@ -23,7 +22,7 @@ def page(results: Results) -> Page:
         Headline(
             percent(certificate["error_bound"]),
             "certified Gibbs error",
-            f"PAC-Bayes-kl on {count(certificate['n'])} rows, with KL {certificate['kl']:.3g}.",
+            f"PAC-Bayes-kl on {count(certificate['n'])} rows, with KL {certificate['kl']:.2f}.",
         ),
         Headline(percent(certificate["holdout_bound"]), "plain holdout bound", "For the model as it is."),
         Headline(
@@ -67,20 +66,18 @@ def _along_tempering(axes: Axes, results: Results, metric: str) -> Axes:
     for name, (title, colour) in _CONTROLS.items():
         axes.axhline(results["controls"][name][metric], label=title, **GUIDE).set_color(colour)
     log_x(axes)
-    _crop(axes.set_ylim, results, metric)
+    axes.set_ylim(_limits(axes, results, metric))
     legend(axes)
     return axes
 
 
-def _crop(set_limits: Callable[[float, float], object], results: Results, metric: str) -> None:
-    values = [point[metric] for point in results["sweep"]]
-    controls = [control[metric] for control in results["controls"].values()]
-    low, high = (
-        min(*values, *controls),
-        min(max(*values, *controls), max(controls) * (3 if metric == "ece" else 1.5)),
-    )
-    if high > low:
-        set_limits(low - 0.06 * (high - low), high + 0.06 * (high - low))
+def _limits(axes: Axes, results: Results, metric: str) -> tuple[float, float] | None:
+    """A range that shows the controls and the best point of every path, and little that is far worse."""
+    paths = [np.asarray(line.get_ydata()) for line in axes.lines]
+    usual = max(control[metric] for control in results["controls"].values()) * (3 if metric == "ece" else 1.5)
+    low, worst = min(map(min, paths)), max(map(max, paths))
+    high = min(worst, max(usual, 1.1 * max(map(min, paths))))
+    return (low - 0.06 * (high - low), high + 0.06 * (high - low)) if high > low else None
 
 
 def _path(results: Results, metric: str) -> Axes:
@@ -116,8 +113,6 @@ def _trade_off(results: Results) -> Axes:
     for name, (title, colour) in _CONTROLS.items():
         control = results["controls"][name]
         axes.plot(control["error"], control["ece"], "D", color=colour, markersize=6, label=title)
-    _crop(axes.set_xlim, results, "error")
-    _crop(axes.set_ylim, results, "ece")
     axes.locator_params(axis="x", nbins=6)
     in_percent(axes.xaxis)
     legend(axes)
