@@ -1,3 +1,4 @@
+import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -79,7 +80,7 @@ def test_a_killed_run_resumes_to_the_same_weights(backbone, tmp_path, kill, opti
 def test_a_finished_run_is_neither_repeated_nor_overwritten(backbone, tmp_path):
     first = finetune(backbone(), tmp_path)
     written = (tmp_path / "model.safetensors").stat().st_mtime_ns
-    assert finetune(backbone(), tmp_path).results["runs"] == first.results["runs"]
+    assert finetune(backbone(), tmp_path, seed=np.int64(0)).results["runs"] == first.results["runs"]
     with pytest.raises(InputError, match="holds a run with other training rows"):
         finetune(backbone(), tmp_path, train=rows(64, 9))
     with pytest.raises(InputError, match="holds a run with other starting weights"):

@@ -20,7 +20,7 @@ from calibrant.workflows import study
 from calibrant.workflows.finetune import OUTPUTS, FinetuneRequest, check_finetune, run_finetune
 from calibrant.workflows.hellaswag import run_hellaswag
 from calibrant.workflows.pretrain import check_pretrain, run_pretrain
-from calibrant.workflows.results import Results
+from calibrant.workflows.results import Results, strict
 from calibrant.workflows.runs import MODEL_FILES
 
 
@@ -56,12 +56,12 @@ def pretrain(
     plan = check_pretrain(
         corpus,
         preset,
-        changes | {"tokenizer": None if tokenizer is None else str(tokenizer)},
+        strict(changes) | {"tokenizer": None if tokenizer is None else str(tokenizer)},
         text_column=text_column,
         eval_every=eval_every,
         hellaswag=hellaswag,
         hellaswag_items=hellaswag_items,
-        seed=seed,
+        seed=strict(seed),
     )
     return _train("pretrain", MODEL_FILES, out, machine, lambda *rest: run_pretrain(plan, machine, *rest))
 
@@ -104,7 +104,7 @@ def finetune(
         model=model,
         train=train,
         val=val,
-        recipe=Recipe(**{field.name: given[field.name] for field in fields(Recipe)}),
+        recipe=Recipe(**{field.name: strict(given[field.name]) for field in fields(Recipe)}),
         members=members,
         task=task,
         labels=labels,

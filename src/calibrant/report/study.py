@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -89,12 +90,12 @@ def page(results: Results) -> Page:
     )
 
 
-def _bars(axes: Axes, places: np.ndarray, estimates: Sequence[Results | None], **style: object) -> None:
+def _bars(axes: Axes, places: np.ndarray, estimates: Sequence[Results | None], **style: Any) -> None:
     value, low, high = (
         np.array([(found or {}).get(end) for found in estimates], dtype=float)
         for end in ("value", "low", "high")
     )
-    axes.bar(places, value, **style)  # type: ignore[arg-type]
+    axes.bar(places, value, **style)
     axes.vlines(places, low, high, INK, linewidth=0.8)
     axes.grid(axis="x", visible=False)
 
@@ -115,7 +116,7 @@ def _methods(rows: list[Row]) -> Axes:
         for place, found in zip(places, estimates, strict=True):
             if found and found["value"]:
                 top = (place, found.get("high") or found["value"])
-                style = {"ha": "center", "va": "bottom", "rotation": 90, "fontsize": 7.5}
+                style: dict[str, Any] = {"ha": "center", "va": "bottom", "rotation": 90, "fontsize": 7.5}
                 axes.annotate(f"{found['value']:#.3g}", top, (0, 3), textcoords="offset points", **style)
     axes.set_yscale("log")
     axes.set_ylim(top=3)

@@ -119,11 +119,11 @@ class Learner:
         if self._state_scale is not None:
             centre, spread = self._state_scale
             self._hook.remove()
-            first.weight /= spread
-            first.bias -= first.weight @ centre
+            first.weight.div_(spread)
+            first.bias.sub_(first.weight @ centre)
         if self._target_scale is not None:
             centre, spread = (part.to(output.weight) for part in self._target_scale)
-            output.weight *= spread[:, None]
+            output.weight.mul_(spread[:, None])
             if output.bias is not None:
                 output.bias.mul_(spread).add_(centre)
         for name, value in self._own.items():

@@ -42,6 +42,7 @@ def finished_run(folder: Path, settings: Mapping[str, Any]) -> Run | None:
     run = read_run(folder)
     if run is not None:
         check_same_run(folder, run.settings, settings)
+        (folder / CHECKPOINT).unlink(missing_ok=True)  # left by a kill just after the record was written
     return run
 
 

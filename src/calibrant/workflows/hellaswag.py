@@ -1,11 +1,14 @@
 """Score any causal language model on HellaSwag."""
 
+import os
 import time
+from pathlib import Path
 from typing import Any
 
 from scipy.stats import binomtest
 
 from calibrant.core.encoded import Progress
+from calibrant.core.errors import InputError
 from calibrant.core.settings import check_count
 from calibrant.data.hellaswag import read_hellaswag
 from calibrant.metrics import Estimate
@@ -28,7 +31,9 @@ def run_hellaswag(
     start = time.perf_counter()
     check_count("items", items, optional=True)
     check_count("seed", seed, least=0)
-    source = huggingface.locate(model)
+    if not isinstance(model, str | os.PathLike):
+        raise InputError(f"The model is a {type(model).__name__}. Give a Hugging Face name or a folder.")
+    source = huggingface.locate(model if isinstance(model, str) else Path(model))
     chosen = sample_items(read_hellaswag(data), items, seed)
     tokenizer = open_tokenizer(source, trust_remote_code=trust_remote_code)
     module = load_causal(source, trust_remote_code=trust_remote_code).to(machine.device)
