@@ -19,7 +19,7 @@ DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
 FLAN = "google/flan-t5-small"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SQUAD, SQUAD2, TRUTHFUL = "squad/dev-v1.1.json", "squad/dev-v2.0-half.json", "truthfulqa/TruthfulQA.csv"
-MANY_PASSES = {"methods": "mean-variance,mc-dropout,composed,combiner", "passes": 3}
+MANY_PASSES = {"methods": "mean-variance,mc-dropout,composed,combiner"}
 SHORT = {"max_new_tokens": 20}
 
 Rows = list[dict[str, Any]]
@@ -39,11 +39,11 @@ class Run:
 RUNS = {
     "squad": Run(DISTILBERT, SQUAD, (1500, 2000)),
     "squad-guarantee": Run(DISTILBERT, SQUAD, (1500, 2000), options={"min_accuracy": 0.85}),
-    "squad-many-passes": Run(DISTILBERT, SQUAD, (1500, 2000), (200, 500), MANY_PASSES),
+    "squad-many-passes": Run(DISTILBERT, SQUAD, (1500, 2000), (200, 500), MANY_PASSES | {"passes": 2}),
     "squad2": Run(DISTILBERT, SQUAD2, (200, 250)),
     "flan-squad": Run(FLAN, SQUAD, (1500, 2000), (150, 200), SHORT),
-    "flan-truthfulqa": Run(FLAN, TRUTHFUL, (150, 200), options=SHORT | MANY_PASSES),
-    "smol-squad": Run(SMOL, SQUAD, (1500, 2000), (80, 120), SHORT),
+    "flan-truthfulqa": Run(FLAN, TRUTHFUL, (150, 200), options=SHORT | MANY_PASSES | {"passes": 3}),
+    "smol-squad": Run(SMOL, SQUAD, (1500, 2000), (60, 90), SHORT),
     "smol-truthfulqa": Run(SMOL, TRUTHFUL, (80, 120), options=SHORT),
 }
 
