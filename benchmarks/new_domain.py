@@ -11,9 +11,7 @@ if __name__ == "__main__":
     result = calibrant.compare(SST2_MODEL, **product_reviews())
     scores = {name: result.results["methods"][name]["metrics"]["test"] for name in result.predictors}
     for name, found in sorted(scores.items(), key=lambda item: item[1]["nll"]["value"]):
-        nll = found["nll"]
-        print(
-            f"{name}: NLL {nll['value']:.4f} ({nll['low']:.4f} to {nll['high']:.4f}), accuracy {found['accuracy']['value']:.4f}"
-        )
+        nll = "{value:.4f} ({low:.4f} to {high:.4f})".format(**found["nll"])
+        print(f"{name}: NLL {nll}, accuracy {found['accuracy']['value']:.4f}")
     gain = 1 - scores[result.selected]["nll"]["value"] / scores["quadratic"]["nll"]["value"]
     print(f"Selected {result.selected}: {gain:.1%} below quadratic.")

@@ -146,7 +146,7 @@ def test_undefined_values_are_shown_as_missing():
             estimates["nll"] |= {"low": None, "high": None}
             estimates["error_auroc"] = {"value": None, "low": None, "high": None}
     text = Document(render(results | {"selected": "map"})["report.html"]).text
-    assert "map selected: the model as it is 0.2800 – – 93.0%" in text
+    assert "map selected: the model as it is 0.2800 – 93.0%" in text
     assert not re.search(r"\b(None|nan)\b", text)
 
 

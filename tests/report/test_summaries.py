@@ -3,7 +3,6 @@ import io
 import pytest
 from rich.console import Console
 
-from calibrant.core.errors import InputError
 from calibrant.report import summary, table
 from calibrant.report.formats import direction, number, percent, printable, shorten
 from tests.report.examples import METHODS, comparison, evaluation
@@ -53,9 +52,6 @@ def test_the_table_ranks_every_method():
     assert frame.status.tolist() == ["ok"] * len(METHODS) + ["skipped", "skipped", "failed"]
     best = frame.loc["stack", ["nll", "nll_low", "nll_versus_map", "accuracy", "changed"]]
     assert best.tolist() == pytest.approx([0.23, 0.2254, -0.05, 0.9425, 97])
-    assert table(comparison(), "reviews").nll["map"] == 0.9
-    with pytest.raises(InputError, match="Did you mean 'reviews'"):
-        table(comparison(), "review")
 
 
 def test_formats_never_round_away_what_matters():

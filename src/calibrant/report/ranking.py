@@ -7,7 +7,6 @@ from typing import Any
 
 import pandas as pd
 
-from calibrant.core.errors import unknown_name
 from calibrant.report.formats import Results, number, percent
 
 
@@ -112,25 +111,23 @@ class Ranking:
         return (self.fitted.get(name, {}).get(part) or {}).get(split or self.split, default)
 
 
-def table(results: Results, split: str | None = None) -> pd.DataFrame:
-    """A row for each method, ranked by NLL on `split` (test, by default). Those not scored come last."""
+def table(results: Results) -> pd.DataFrame:
+    """A row for each method, ranked by NLL on test. Those not scored come last."""
     ranking = Ranking(results)
-    if split is not None and split not in ranking.splits:
-        raise unknown_name("split", split, ranking.splits)
-    metrics, rows = ranking.metrics(split), {}
-    for name in dict.fromkeys([*ranking.names(split), *ranking.methods]):
+    metrics, rows = ranking.metrics(), {}
+    for name in dict.fromkeys([*ranking.names(), *ranking.methods]):
         method = ranking.methods[name]
         row: dict[str, Any] = {"selected": name == ranking.selected}
         for column, estimate in (
-            ("nll", ranking.estimate(name, "nll", split)),
-            ("nll_versus_map", ranking.difference(name, "nll", split)),
+            ("nll", ranking.estimate(name, "nll")),
+            ("nll_versus_map", ranking.difference(name, "nll")),
         ):
             for suffix, end in (("", "value"), ("_low", "low"), ("_high", "high")):
                 row[column + suffix] = (estimate or {}).get(end)
         rows[name] = {
             **row,
-            **{metric.key: ranking.value(name, metric.key, split) for metric in metrics},
-            "changed": ranking.changed(name, split),
+            **{metric.key: ranking.value(name, metric.key) for metric in metrics},
+            "changed": ranking.changed(name),
             **{
                 key: method.get(key)
                 for key in ("fit_seconds", "predict_seconds", "passes", "status", "reason")
