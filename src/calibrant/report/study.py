@@ -98,6 +98,10 @@ def _bars(axes: Axes, places: np.ndarray, estimates: Sequence[Results | None], *
     axes.bar(places, value, **style)
     axes.vlines(places, low, high, INK, linewidth=0.8)
     axes.grid(axis="x", visible=False)
+    lettering: dict[str, Any] = {"ha": "center", "va": "bottom", "rotation": 90, "fontsize": 7.5}
+    for place, height, top in zip(places, value, np.fmax(value, high), strict=True):
+        if height > 0:
+            axes.annotate(f"{height:#.3g}", (place, top), (0, 3), textcoords="offset points", **lettering)
 
 
 def _methods(rows: list[Row]) -> Axes:
@@ -113,11 +117,6 @@ def _methods(rows: list[Row]) -> Axes:
         places = groups + (index - (len(rows) - 1) / 2) * width
         colour = SELECTED if row.name == "stack" else colours[index]
         _bars(axes, places, estimates, width=0.92 * width, color=colour, label=row.name)
-        for place, found in zip(places, estimates, strict=True):
-            if found and found["value"]:
-                top = (place, found.get("high") or found["value"])
-                style: dict[str, Any] = {"ha": "center", "va": "bottom", "rotation": 90, "fontsize": 7.5}
-                axes.annotate(f"{found['value']:#.3g}", top, (0, 3), textcoords="offset points", **style)
     axes.set_yscale("log")
     axes.set_ylim(top=3)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -139,6 +138,7 @@ def _shift(rows: list[Row]) -> Axes:
             estimates, label = [row.estimate(split, key) for row in rows], name if axes is panels[0] else None
             _bars(axes, np.arange(len(rows)) + side, estimates, width=0.38, color=colour, label=label)
         axes.set_xticks(range(len(rows)), [row.name for row in rows], color=INK, fontsize=8)
+        axes.margins(y=0.3)
         axes.set_title(title, loc="left", fontsize=10)
     legend(panels[0])
     return panels[0]
