@@ -122,4 +122,4 @@ def request_of(given: Mapping[str, Any]) -> Request:
         "columns": columns,
         "targets": Targets(**pick(Targets)),
     }
-    return Request(**dict.fromkeys(("model", "val")) | pick(Request) | sorted_out)
+    return Request(**pick(Request) | sorted_out | {key: given[key] for key in ("model", "val")})
