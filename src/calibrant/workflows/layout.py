@@ -8,7 +8,7 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
-from calibrant.models.provenance import Seen, among
+from calibrant.models.provenance import Seen, among, hashes_of
 from calibrant.workflows.reading import Split
 
 FOLDS = 5
@@ -84,17 +84,8 @@ def lay_out(
 
     def seen(name: str, *others: str) -> np.ndarray:
         """Whether each row of a part is a duplicate or a relative of a row in the other parts."""
-
-        def keys(part: Part) -> list[set[tuple[bool, str]]]:
-            groups = splits[part.source].rows.groups
-            return [
-                {(False, ids[part.source][row])}
-                | ({(True, groups[row])} if groups and groups[row] else set())
-                for row in part.rows.tolist()
-            ]
-
-        known = {key for other in others if other in parts for row in keys(parts[other]) for key in row}
-        return np.array([not known.isdisjoint(row) for row in keys(parts[name])], dtype=bool)
+        hashes = (hashes_of(*_keys(parts[other], splits, ids)) for other in others if other in parts)
+        return among(frozenset().union(*hashes), *_keys(parts[name], splits, ids))
 
     for name, others, reason in (
         ("holdout", ("train", "val"), "a guarantee needs rows that played no part in fitting"),
@@ -117,6 +108,14 @@ def lay_out(
         notes.append("No train split was given, so posteriors, probes and banks are cross-fitted on val.")
     warnings += _absent_labels(task, targets[parts["val"].rows])
     return Layout(parts, deal(FOLDS), notes, warnings)
+
+
+def _keys(
+    part: Part, splits: Mapping[str, Split], ids: Mapping[str, np.ndarray]
+) -> tuple[list[str], list[str] | None]:
+    """The ids and groups of a part's rows."""
+    groups = splits[part.source].rows.groups
+    return list(ids[part.source][part.rows]), None if groups is None else [groups[row] for row in part.rows]
 
 
 def repeats_warning(ids: Sequence[str]) -> list[str]:
