@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.special import expit, softmax
 
@@ -25,6 +26,24 @@ def test_numbered_columns_beside_a_saved_index(save):
     path = save(",label,1,0\n5,spam,2.5,-1\n2,ham,0.5,3\n")
     assert score_columns(read_table(path, "val"), Columns()) == ("1", "0")
     assert rows_of(path, SPAM, scores="logits").scores.tolist() == [[-1, 2.5], [3, 0.5]]
+
+
+@pytest.mark.parametrize(
+    ("cell", "read"),
+    [(" 1e3 ", 1000), ("−2", -2), ("1,5", 1.5), (True, 1)]
+    + [(cell, None) for cell in ("1_0", "inf", "", None, 10**400, np.array([1.0]))],
+    ids=lambda value: str(value)[:8],
+)
+@pytest.mark.parametrize("others", [str, int])
+def test_one_odd_cell_among_plain_numbers(cell, read, others):
+    cells = np.array([[others(3 * row + column) for column in range(3)] for row in range(4)], dtype=object)
+    cells[2, 1] = cell
+    table = read_table(pd.DataFrame(cells, columns=["a", "b", "c"]), "val")
+    if read is None:
+        with pytest.raises(InputError, match="row 3: column 'b'"):
+            table.numbers(["c", "b"])
+    else:
+        assert table.numbers(["c", "b"]).tolist() == [[2, 1], [5, 4], [8, read], [11, 10]]
 
 
 def test_a_class_may_be_called_id():

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -60,6 +61,15 @@ def as_number(cell: Any) -> float | None:
         return None
 
 
+def finite_numbers(cells: Sequence[Any]) -> np.ndarray | None:
+    """What `as_number` gives, many times faster, if every cell is plainly a finite number. Otherwise None."""
+    with suppress(TypeError, ValueError, OverflowError):
+        if all(type(cell) in (int, float) for cell in cells) or "_" not in "".join(cells):
+            numbers = np.fromiter(map(float, cells), np.float64, len(cells))
+            return numbers if np.isfinite(numbers).all() else None
+    return None
+
+
 def looks_numeric(cell: Any) -> bool:
     if isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell.strip()):
         return True
@@ -74,6 +84,8 @@ def share(cells: Sequence[Any], test: Callable[[Any], object]) -> float:
 
 def read_numbers(cells: Sequence[Any], where: Where, column: str) -> np.ndarray:
     """A column as finite float64. A decimal comma is accepted where it cannot be a thousands mark."""
+    if (numbers := finite_numbers(cells)) is not None:
+        return numbers
     numbers = np.array([as_number(cell) for cell in cells], dtype=np.float64)
     if np.isnan(numbers).any():
         texts = [as_text(cell).strip() for cell in cells]

@@ -1,15 +1,24 @@
 """Choose the text and label columns, by name and by content."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from typing import Any
-
-import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.records import Record
-from calibrant.data.cells import as_number, as_text, fold, is_list, listed, looks_numeric, share
+from calibrant.data.cells import (
+    as_number,
+    as_text,
+    finite_numbers,
+    fold,
+    is_list,
+    listed,
+    looks_numeric,
+    share,
+)
 from calibrant.data.names import (
     LABEL_NAMES,
     PAIRS,
@@ -62,12 +71,19 @@ def free_columns(table: Table, columns: Columns) -> list[str]:
 
 def is_counter(table: Table, column: str) -> bool:
     """Whether the column numbers the rows."""
-    numbers = np.array([as_number(cell) for cell in table.frame[column].iloc[:1000]], dtype=np.float64)
-    return len(numbers) >= 3 and bool(np.all(np.diff(numbers) == 1))
+    cells = table.frame[column].iloc[:1000]
+    steps = (a is not None and b is not None and b - a == 1 for a, b in pairwise(map(as_number, cells)))
+    return len(cells) >= 3 and all(steps)
 
 
 def is_numeric(table: Table, column: str) -> bool:
-    return share(table.sample(column), looks_numeric) > 0.5
+    cells = table.sample(column)
+    return finite_numbers(cells) is not None or share(cells, looks_numeric) > 0.5
+
+
+def is_whole(table: Table, column: str) -> bool:
+    """Whether no number in the column has a fraction."""
+    return share(table.sample(column), lambda cell: (as_number(cell) or 0.0).is_integer()) == 1
 
 
 def as_flag(cell: Any) -> int | None:
@@ -96,30 +112,34 @@ def find_label_column(
 ) -> str | None:
     """The column whose values are the labels. A likely name breaks ties, and outranks a stray 0/1 column."""
     free = [name for name in free if not words(name) & PREDICTION_WORDS and fold(name) != "text"]
-    fitting = [name for name in free if label_share(table, name, vocabulary) >= 0.5]
-    if prefer in fitting and table.header:
-        return prefer
     likely = [name for name in free if is_label_name(name)]
     plain = [name for name in likely if fold(name) in LABEL_NAMES]
-    spelled = [name for name in fitting if label_share(table, name, vocabulary, names_only=True) >= 0.5]
-    numbered = [
-        name
-        for name in fitting
-        if not is_id_name(name) and not (len(table.names) > 2 and is_counter(table, name))
-    ]
-    tiers = [
-        [name for name in plain if name in fitting],
-        [name for name in likely if name in (spelled if plain else fitting)],
-        plain[:1],
-        spelled,
-        likely[:1] if required else [],
-        numbered if required or not table.header else [],
-    ]
+
+    @cache
+    def fits(name: str) -> bool:
+        return label_share(table, name, vocabulary) >= 0.5
+
+    def spelled(name: str) -> bool:
+        return fits(name) and label_share(table, name, vocabulary, names_only=True) >= 0.5
+
+    def numbered(name: str) -> bool:
+        return fits(name) and not is_id_name(name) and not (len(table.names) > 2 and is_counter(table, name))
+
+    def tiers() -> Iterator[list[str]]:
+        """Made as they are needed, since a table may have a thousand columns."""
+        yield list(filter(fits, plain))
+        yield list(filter(spelled if plain else fits, likely))
+        yield plain[:1]
+        yield list(filter(spelled, free))
+        yield likely[:1] if required else []
+        yield list(filter(numbered, free)) if required or not table.header else []
 
     def reading(name: str) -> list[list[int | None]]:
         return [[vocabulary.lookup(t) for t in vocabulary.split(cell) or ()] for cell in table.sample(name)]
 
-    tier = next((tier for tier in tiers if tier), [])
+    if prefer in free and table.header and fits(prefer):
+        return prefer
+    tier = next(filter(None, tiers()), [])
     if len(tier) > 1 and all(reading(name) == reading(tier[0]) for name in tier[1:]):
         return tier[0]
     return _only(table, tier, prefer, "labels", "--label-column")

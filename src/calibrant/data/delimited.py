@@ -52,7 +52,7 @@ class _Dialect:
         try:
             for cells in reader:
                 # A lone "" is how a one-column file writes a blank text.
-                if "".join(cells).strip() or (cells == [""] and self.separator == _NO_SEPARATOR):
+                if any(map(str.strip, cells)) or (cells == [""] and self.separator == _NO_SEPARATOR):
                     yield start, cells
                 start = reader.line_num + 1
         except csv.Error as error:
@@ -131,6 +131,8 @@ def _is_quoted(file: TextFile, dialect: _Dialect, width: int) -> bool:
     The reading that gets further wins. Many tab-separated files never quote, and there a text that opens with
     a quote mark would swallow the rows after it. So with tabs, every mark must be where a writer puts it.
     """
+    if not any('"' in line for line in file.lines()):
+        return True
     literal = replace(dialect, quoted=False)
     quoted_fault = _first_fault(file, dialect, width)
     if quoted_fault == math.inf and dialect.separator != "\t":

@@ -1,36 +1,37 @@
 """A table whose numeric columns are the inputs themselves."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data.cells import as_number, as_text, counted, fold, listed, read_numbers, share
-from calibrant.data.columns import Columns, as_flag, free_columns, is_flags, is_numeric, named_columns
+from calibrant.data.cells import Where, as_number, as_text, counted, fold, listed, read_numbers
+from calibrant.data.columns import (
+    Columns,
+    as_flag,
+    free_columns,
+    is_flags,
+    is_numeric,
+    is_whole,
+    named_columns,
+)
 from calibrant.data.labels import LabelColumns, no_labels, read_targets
 from calibrant.data.names import LABEL_NAMES, is_id_name, is_label_name
 from calibrant.data.rows import Rows, group_name
 from calibrant.data.table import Table
 
 
-def _is_whole(table: Table, column: str) -> bool:
-    return share(table.sample(column), lambda cell: (as_number(cell) or 0.0).is_integer()) == 1
-
-
 def _is_id(table: Table, column: str) -> bool:
     """By name and by content, as body_mass_index is a measurement."""
     cells = table.sample(column)
-    return (
-        is_id_name(column) and _is_whole(table, column) and len(set(map(as_text, cells))) > 0.9 * len(cells)
-    )
+    return is_id_name(column) and is_whole(table, column) and len(set(map(as_text, cells))) > 0.9 * len(cells)
 
 
 def _is_label(table: Table, column: str) -> bool:
     """By name and by content, as y may be a coordinate."""
-    return is_label_name(column) and _is_whole(table, column)
+    return is_label_name(column) and is_whole(table, column)
 
 
 def label_column(table: Table, columns: Columns, features: Sequence[str], usual: str | None) -> str | None:
@@ -91,7 +92,7 @@ def read_features(
             f"{table.name} has no column for the features {listed(missing, 6)}. {table.describe_columns()} "
             "Give every file the same feature columns."
         )
-    values = np.stack([_numbers(table, table.require(name, "--features")) for name in features], 1)
+    values = table.numbers([table.require(name, "--features") for name in features], _numbers_or_flags)
     warnings = [warning for origin in table.origins for warning in origin.warnings]
     label = group = targets = groups = None
     if labels != "none":
@@ -111,12 +112,7 @@ def read_features(
     return Rows(targets=targets, groups=groups, columns=chosen, note=note, warnings=tuple(warnings)), values
 
 
-def _numbers(table: Table, column: str) -> np.ndarray:
-    if pd.api.types.is_numeric_dtype(series := table.frame[column]):
-        values = series.to_numpy(np.float64, na_value=np.nan)
-        if np.isfinite(values).all():
-            return values
-    cells = table.cells(column)
+def _numbers_or_flags(cells: list[Any], where: Where, column: str) -> np.ndarray:
     if as_number(cells[0]) is None and as_flag(cells[0]) is not None:  # true and false, or yes and no
         cells = [cell if (flag := as_flag(cell)) is None else flag for cell in cells]
-    return read_numbers(cells, table.where, column)
+    return read_numbers(cells, where, column)

@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data.cells import as_text, fold, is_blank, listed, read_numbers, shown
+from calibrant.data.cells import as_text, fold, is_blank, listed, shown
 from calibrant.data.columns import (
     as_flag,
     columns_named_for,
@@ -41,25 +41,31 @@ def locate_labels(
     table: Table, free: Sequence[str], labels: Sequence[str], *, required: bool, prefer: str | None = None
 ) -> LabelColumns | None:
     """Where a classifier's labels are, among the columns in `free`."""
-    vocabulary = Vocabulary(labels)
+    plain = any(fold(name) in LABEL_NAMES for name in free)
+    if not plain and (found := _flag_columns(table, free, labels)) is not None:
+        return found
+    column = find_label_column(table, free, Vocabulary(labels), required=required, prefer=prefer)
+    if column is None and required:
+        column = likeliest_other(table, free)
+    return None if column is None else LabelColumns(column)
+
+
+def _flag_columns(table: Table, free: Sequence[str], labels: Sequence[str]) -> LabelColumns | None:
+    """A 0/1 column for each label, or for the second of two."""
     flags = {i: name for i, name in columns_named_for(table, free, labels).items() if is_flags(table, name)}
     if not table.header:  # With no names to go by, a full set of 0/1 columns is taken in order.
         flags = dict(enumerate(name for name in free if is_flags(table, name) and len(labels) > 2))
-    plain = any(fold(name) in LABEL_NAMES for name in free)
-    if len(flags) == len(labels) and not plain:
+    if len(flags) == len(labels):
         return LabelColumns(each=tuple(flags[i] for i in range(len(labels))))
-    if table.header and not plain and len(labels) == 2 and list(flags) == [1]:
+    if table.header and len(labels) == 2 and list(flags) == [1]:
         return LabelColumns(flags[1])
-    if table.header and not plain and flags and (len(flags) > 1 or len(labels) == 2):
+    if table.header and flags and (len(flags) > 1 or len(labels) == 2):
         missing = [label for i, label in enumerate(labels) if i not in flags]
         raise InputError(
             f"{table.name} has a 0/1 column for some labels, but none for {listed(missing)}. "
             "Add those columns, or name a column of labels with --label-column."
         )
-    column = find_label_column(table, free, vocabulary, required=required, prefer=prefer)
-    if column is None and required:
-        column = likeliest_other(table, free)
-    return None if column is None else LabelColumns(column)
+    return None
 
 
 def locate_values(
@@ -174,7 +180,7 @@ def read_targets(table: Table, found: LabelColumns, task: Task) -> tuple[np.ndar
         return membership_targets(table, member, task), warnings
     if len(found.names) != task.width:
         raise InputError(f"{table.name} needs one column for each of the targets {listed(task.labels)}.")
-    values = np.stack([read_numbers(table.cells(name), table.where, name) for name in found.names], 1)
+    values = table.numbers(found.names)
     says_total = any("total" in fold(as_text(cell)) for cell in table.frame.iloc[-1])
     if says_total and len(values) > 2 and np.allclose(values[-1], values[:-1].sum(0), rtol=1e-4):
         raise InputError(f"{table.where(len(values) - 1)} is a total of the rows above it. Remove it.")

@@ -9,7 +9,7 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import limits
-from calibrant.data.cells import as_text, counted, is_list, listed, read_numbers, shown
+from calibrant.data.cells import as_text, counted, is_list, listed, shown
 from calibrant.data.columns import (
     Columns,
     columns_named_for,
@@ -100,8 +100,7 @@ def read_rows(
                 "Name another with --text-column."
             )
     else:
-        values = np.stack([read_numbers(table.cells(name), table.where, name) for name in score_names], 1)
-        logits, doubts = to_logits(values, task, scores, table.name, table.where)
+        logits, doubts = to_logits(table.numbers(score_names), task, scores, table.name, table.where)
         warnings += doubts
     texts, pairs = (None if name is None else _read_texts(table, name, warnings) for name in (text, pair))
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data.cells import Where, as_number, fold, listed, share
-from calibrant.data.columns import Columns, free_columns, is_counter, is_numeric, named_columns
+from calibrant.data.cells import Where, fold, listed
+from calibrant.data.columns import Columns, free_columns, is_counter, is_numeric, is_whole, named_columns
 from calibrant.data.names import LABEL_NAMES, PREDICTION_WORDS, is_id_name, is_label_name, words
 from calibrant.data.table import Table
 from calibrant.data.vocabulary import Vocabulary
@@ -29,10 +29,6 @@ def score_columns(table: Table, columns: Columns) -> tuple[str, ...]:
     return tuple(_candidates(table, named_columns(table, columns), "probs"))
 
 
-def _is_whole(table: Table, name: str) -> bool:
-    return share(table.sample(name), lambda cell: (as_number(cell) or 0.0).is_integer()) == 1
-
-
 def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, str]:
     """Class names and their columns. If some columns have a prefix, the others are not classes."""
     if not table.header:
@@ -43,7 +39,7 @@ def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, st
         if fold(name) not in LABEL_NAMES | {"text"} and is_numeric(table, name)
     ]
     # A column such as pred_label holds the model's answers, not its scores.
-    answers = {name for name in numeric if words(name) & PREDICTION_WORDS and _is_whole(table, name)}
+    answers = {name for name in numeric if words(name) & PREDICTION_WORDS and is_whole(table, name)}
     numeric = [name for name in numeric if name not in answers] or numeric
     for prefix in (_PREFIXES[kind], *_PREFIXES.values()):
         if found := {prefix.sub("", name, count=1): name for name in numeric if prefix.match(name)}:
@@ -53,7 +49,7 @@ def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, st
     def is_bookkeeping(name: str) -> bool:
         """A class may be called "id" or "target", but its scores are not all whole numbers."""
         suspect = is_id_name(name) or (is_label_name(name) and not has_label) or is_counter(table, name)
-        return suspect and _is_whole(table, name)
+        return suspect and is_whole(table, name)
 
     found = {name: name for name in numeric if not is_bookkeeping(name)}
     if not found:

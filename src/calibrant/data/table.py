@@ -1,17 +1,18 @@
 """Rows with their original values, and where each came from."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from calibrant.core.errors import InputError
-from calibrant.data.cells import fold, listed
+from calibrant.data.cells import Where, finite_numbers, fold, listed, read_numbers
 
 SAMPLE_ROWS = 500
+_CELLS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,23 @@ class Table:
     def cells(self, column: str) -> list[Any]:
         return self.frame[column].tolist()
 
+    def numbers(
+        self, columns: Sequence[str], read: Callable[[list[Any], Where, str], np.ndarray] = read_numbers
+    ) -> np.ndarray:
+        """(rows, columns) finite float64. If some cell is not plainly a number, `read` takes each column."""
+        part = self.frame[list(columns)]
+        if all(dtype.kind in "fiub" for dtype in part.dtypes):
+            values = np.array(part.to_numpy(np.float64, na_value=np.nan), order="C")
+            if np.isfinite(values).all():
+                return values
+        else:  # Row by row is the order in which the cells lie in memory.
+            cells = part.to_numpy(object).ravel()
+            pieces = np.array_split(cells, len(cells) // _CELLS_AT_ONCE + 1)
+            found = [numbers for piece in pieces if (numbers := finite_numbers(piece.tolist())) is not None]
+            if len(found) == len(pieces):
+                return np.concatenate(found).reshape(part.shape)
+        return np.stack([read(self.cells(column), self.where, column) for column in columns], 1)
+
     def sample(self, column: str) -> list[Any]:
         """Cells from evenly spaced rows, since files are often sorted by label."""
         return self.frame[column].iloc[:: max(len(self) // SAMPLE_ROWS, 1)].tolist()
@@ -92,8 +110,8 @@ def chunk_records(
     remaining = iter(records)
     while chunk := list(islice(remaining, chunk_rows)):
         lines, rows = zip(*chunk, strict=True)
-        columns = zip(names, zip(*rows, strict=True), strict=True)
-        frame = pd.DataFrame({name: pd.Series(list(cells), dtype=object) for name, cells in columns})
+        cells = np.fromiter(chain.from_iterable(rows), object).reshape(len(rows), len(names))
+        frame = pd.DataFrame(cells, columns=list(names), dtype=object, copy=False)
         yield Table.of(origin, frame, lines)
 
 

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.core.errors import InputError
-from calibrant.data.cells import as_number, as_text, is_list, is_missing
+from calibrant.data.cells import as_number, as_text, finite_numbers, is_list, is_missing
 from calibrant.data.opening import format_suffix, is_gzipped
 
 Write = Callable[[pd.DataFrame], None]
@@ -63,9 +63,13 @@ def _plain(cell: Any) -> Any:
 
 
 def _rows(frame: pd.DataFrame, convert: Callable[[Any], Any]) -> Iterator[tuple[Any, ...]]:
-    return zip(
-        *([convert(_plain(cell)) for cell in column.tolist()] for _, column in frame.items()), strict=True
+    """`convert` must leave a finite number as it is, since columns of them skip it."""
+    columns = [column.tolist() for _, column in frame.items()]
+    converted = (
+        [convert(_plain(cell)) for cell in cells] if finite_numbers(cells) is None else cells
+        for cells in columns
     )
+    return zip(*converted, strict=True)
 
 
 def _strict(value: Any) -> Any:
@@ -145,7 +149,7 @@ def _workbook(file: IO[bytes]) -> Iterator[Write]:
     sheet, written = book.create_sheet("predictions"), 0
 
     def cell_of(value: Any) -> Any:
-        value = _flat(_strict(value))
+        value = _flat(value)
         dated = (
             isinstance(value, date | datetime | time | timedelta) and getattr(value, "tzinfo", None) is None
         )
@@ -176,8 +180,8 @@ def _workbook(file: IO[bytes]) -> Iterator[Write]:
             )
         if not written:
             sheet.append([cell_of(name) for name in frame.columns])
-        for row in _rows(frame, cell_of):
-            sheet.append(row)
+        for row in _rows(frame, _strict):
+            sheet.append([cell_of(value) for value in row])
         written += len(frame)
 
     try:
