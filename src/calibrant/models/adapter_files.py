@@ -148,6 +148,7 @@ class AdapterFiles:
                 parameter.data = parameter.data.clone()
         try:
             with torch.random.fork_rng([]), huggingface.quiet(), warnings.catch_warnings(action="ignore"):
+                torch.default_generator.manual_seed(0)  # Fast PiSSA changes the base by a randomised SVD.
                 self._fit_vocabulary(module)
                 config = peft.PeftConfig.from_pretrained(str(self.folder))
                 config.inference_mode = True

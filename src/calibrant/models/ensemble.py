@@ -1,7 +1,7 @@
 """A model with the other members of its ensemble, which may be adapters on the same base."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -41,16 +41,26 @@ def rows_seen(models: Sequence[Model]) -> Seen:
 
 
 def adapter_warnings(models: Sequence[Model]) -> list[str]:
-    """An adapter fits any model of its base's shape, so a different name is all that can give a mistake away."""
-    return [
-        f"The adapter {files.source} was trained on {files.base_name}, but is used on {model.name}. "
-        "Check that these are the same model."
-        for model, files in _adapter_files(models)
-        if model.source is not None
-        and files.base_name
-        and model.source != os.fspath(files.run or "")
-        and Path(files.base_name).name.lower() not in model.source.lower()
-    ]
+    return [warning for model, files in _adapter_files(models) for warning in _doubts(model, files)]
+
+
+def _doubts(model: Any, files: AdapterFiles) -> Iterator[str]:
+    """An adapter fits any model of its base's shape, so only its config can give a mistake away."""
+    if model.source is not None and model.source != os.fspath(files.run or ""):
+        revision = files.config.get("revision") or "main"
+        other = Path(files.base_name).name.lower() not in model.source.lower()
+        if other or (revision != "main" and not Path(model.source).is_dir()):
+            base = files.base_name + ("" if revision == "main" else f" at the revision {revision}")
+            yield (
+                f"The adapter {files.source} was trained on {base}, but is used on {model.name}. "
+                "Check that these are the same model."
+            )
+    known = vars(model.adapter.wrapper.active_peft_config)
+    if ignored := [name for name, value in files.config.items() if value and name not in known]:
+        yield (
+            f"The adapter {files.source} sets {', '.join(ignored)}, which this version of PEFT ignores, so its "
+            "outputs may be wrong. Upgrade PEFT."
+        )
 
 
 def _adapter_files(models: Sequence[Model]) -> list[tuple[Model, AdapterFiles]]:

@@ -1,16 +1,20 @@
 """Load, describe and save Hugging Face models. transformers is imported only when one is used."""
 
+import json
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import TaskKind
+from calibrant.models import weights
 
 _LOADING = threading.RLock()  # transformers keeps its logging and loading state in globals
 
@@ -108,16 +112,14 @@ def load_weights(
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise InputError(f"{source} has no config.json. Give a folder written by save_pretrained.")
     if folder.is_dir() and not any(folder.glob("*.safetensors")):
-        raise InputError(
-            f"{source} has no .safetensors weights, and pickled weights are never loaded because they can "
-            "run code. If you trust them, load the model with transformers and call save_pretrained."
-        )
+        raise _pickled(f"{source} has no .safetensors weights")
     import transformers
 
+    config = load_config(source, trust_remote_code=trust_remote_code)
     with quiet(), as_input_error(f"the model {source}"):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
         adjust(config)
-        module, report = getattr(transformers, loader(config)).from_pretrained(
+        load = partial(
+            getattr(transformers, loader(config)).from_pretrained,
             source,
             config=config,
             use_safetensors=True,
@@ -125,7 +127,89 @@ def load_weights(
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+        module, report = load()
+        if _has_own_adapter(module):  # The report then covers the adapter alone.
+            _refuse_random(source, module.state_dict(), load()[0].state_dict())
     return module, sorted(report["missing_keys"]), sorted(key for key, *_ in report["mismatched_keys"])
+
+
+def load_config(source: str, *, trust_remote_code: bool) -> Any:
+    """A model's config, unless loading the model would unpickle a file, or run code that is not trusted."""
+    import transformers
+
+    with quiet(), as_input_error(f"the model {source}"):
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        named = _named_weight_files(source, config)
+    if pickles := [name for name in named if not name.endswith(".safetensors")]:
+        raise _pickled(f"{source} has weights in {pickles[0]}")
+    if not trust_remote_code and _names_hub_kernel(config):
+        raise _untrusted(f"the model {source}")
+    config.output_attentions = False  # With it, a model that uses fused attention cannot be saved.
+    return config
+
+
+def _named_weight_files(source: str, config: Any) -> list[str]:
+    """The files that a config, an index or an adapter makes transformers read, even with `use_safetensors`."""
+    from transformers.utils import cached_file
+
+    def find(name: str) -> str | None:
+        with suppress(OSError):
+            return cached_file(source, name)
+        return None
+
+    entry = getattr(config, "transformers_weights", None) or "model.safetensors.index.json"
+    names = [entry]
+    if entry.endswith(".index.json"):
+        index = find(entry)
+        names = list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
+    if find("adapter_config.json") and not find("adapter_model.safetensors"):
+        names.append("adapter_model.bin")
+    return names
+
+
+def _names_hub_kernel(config: Any) -> bool:
+    """An attention implementation such as "owner/name" is code on the hub, which transformers would run."""
+    parts = (getattr(config, name, None) for name in config.sub_configs)
+    return "/" in str(config._attn_implementation) or any(map(_names_hub_kernel, filter(None, parts)))
+
+
+def _pickled(finding: str) -> InputError:
+    return InputError(
+        f"{finding}, and pickled weights are never loaded because they can run code. If you trust them, load "
+        "the model with transformers and call save_pretrained."
+    )
+
+
+def _untrusted(what: str) -> InputError:
+    return InputError(
+        f"Loading {what} would run code that comes with it. If you trust it, set trust_remote_code."
+    )
+
+
+def _has_own_adapter(module: nn.Module) -> bool:
+    """Whether transformers put an adapter on it: by `load_adapter`, or from files beside the model's."""
+    return getattr(module, "_hf_peft_config_loaded", False)
+
+
+def _refuse_random(source: str, first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> None:
+    """A weight that differs between two loads came from no file."""
+    if random := [key for key, value in first.items() if not torch.equal(value, second[key])]:
+        raise InputError(
+            f"{source} holds both a model and an adapter, and loading them as one leaves {random[0]} random. "
+            "Move the adapter's files to a folder of their own, and give that with --adapter."
+        )
+
+
+def save_weights(module: Any, folder: Path) -> None:
+    """Write the config and the weights from a copy, as saving edits the config."""
+    if _has_own_adapter(module):
+        raise InputError(
+            "transformers itself put an adapter on this model, and would save that adapter alone. Save without "
+            "the model, or fit again on the base model with the adapter's folder as adapter=."
+        )
+    pristine: Any = weights.private_copy(module, torch.device("cpu"))
+    with quiet():
+        pristine.save_pretrained(folder)
 
 
 def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any | None:
@@ -150,9 +234,7 @@ def as_input_error(what: str) -> Iterator[None]:
         raise
     except Exception as error:  # Each file format and the hub client has error types of its own.
         if "trust_remote_code" in str(error):
-            raise InputError(
-                f"Loading {what} would run code that comes with it. If you trust it, set trust_remote_code."
-            ) from error
+            raise _untrusted(what) from error
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
         raise InputError(
             f"Cannot load {what}: {reason}. Give an intact model folder, or the name of a model with "

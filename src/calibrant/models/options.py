@@ -25,11 +25,8 @@ def is_language_model(model: Any, *, trust_remote_code: bool = False) -> bool:
     """Whether a module, a folder or a hub name holds a model that generates text."""
     if not isinstance(model, str | os.PathLike):
         return hasattr(model, "can_generate") and model.can_generate()
-    import transformers
-
     source = huggingface.locate(model if isinstance(model, str) else Path(model))
-    with huggingface.quiet(), huggingface.as_input_error(f"the model {source}"):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    config = huggingface.load_config(source, trust_remote_code=trust_remote_code)
     return any(name.endswith(_GENERATORS) for name in config.architectures or ())
 
 
