@@ -2,11 +2,9 @@
 
 from typing import Annotated
 
-import typer
-
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.options import option
+from calibrant.cli.options import argument, option
 from calibrant.cli.output import show
 from calibrant.methods.qa.registry import SCORES
 
@@ -14,25 +12,19 @@ _METHODS = f"From {', '.join(SCORES)}. The default leaves out those with dropout
 
 
 def answer(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An extractive or generative model's name or folder.")
-    ],
+    model: Annotated[str, argument("MODEL", "An extractive or generative model's name or folder.")],
     val: Annotated[str, option("FILE", "Questions with answers: SQuAD JSON, TruthfulQA CSV, or a table.")],
     out: shared.Out,
-    test: Annotated[
-        str | None, option("FILE", "Questions for reporting. The default is a third of val.")
-    ] = None,
-    holdout: Annotated[
-        str | None, option("FILE", "Questions for the guarantee. The default is half of val.")
-    ] = None,
+    test: shared.Test = None,
+    holdout: shared.Holdout = None,
     methods: Annotated[str | None, option("A,B|all", _METHODS)] = None,
     member: shared.Member = None,
     passes: Annotated[int | None, option("N", "Dropout passes for each question. The default is 10.")] = None,
-    min_accuracy: Annotated[
-        float | None, option("A", "Abstain so that answers are at least this accurate.")
+    min_accuracy: shared.MinAccuracy = None,
+    confidence: shared.Confidence = 0.9,
+    judge: Annotated[
+        str | None, option("NAME", "What counts as right: exact-match, f1, contains or closest-reference.")
     ] = None,
-    confidence: Annotated[float, option("P", "The confidence of the accuracy guarantee.")] = 0.9,
-    judge: Annotated[str | None, option("NAME", "exact-match, f1, contains or closest-reference.")] = None,
     question_column: Annotated[
         str | None, option("C", "The column of questions, if it is not found.")
     ] = None,

@@ -4,12 +4,10 @@ import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 import calibrant
 from calibrant.api import demo as sample
 from calibrant.cli import options as shared
-from calibrant.cli.options import flag, named, option
+from calibrant.cli.options import argument, flag, named, option
 from calibrant.cli.output import say, show
 
 
@@ -17,16 +15,14 @@ def compare(
     val: Annotated[str, option("FILE", "Labelled rows that the model was not trained on.")],
     out: shared.Out,
     model: Annotated[
-        str | None, typer.Argument(metavar="[MODEL]", help="A Hugging Face name or folder.")
+        str | None, argument("[MODEL]", "A Hugging Face name or folder. Leave it out with --scores.")
     ] = None,
     train: Annotated[
         str | None, option("FILE", "The model's training rows. Without them, val serves.")
     ] = None,
-    test: Annotated[str | None, option("FILE", "Rows for reporting. The default is a third of val.")] = None,
-    holdout: Annotated[str | None, option("FILE", "Rows for guarantees. The default is half of val.")] = None,
-    unlabelled: Annotated[
-        str | None, option("FILE", "Inputs without labels, for methods that use them.")
-    ] = None,
+    test: shared.Test = None,
+    holdout: shared.Holdout = None,
+    unlabelled: shared.Unlabelled = None,
     shift: Annotated[
         list[str] | None, option("NAME=FILE", "Labelled rows from another domain. Repeatable.")
     ] = None,
@@ -34,22 +30,18 @@ def compare(
         list[str] | None, option("NAME=FILE", "Inputs that should be flagged. Repeatable.")
     ] = None,
     label_map: shared.LabelMap = None,
-    scores: Annotated[
-        str | None, option("logits|probs", "The files hold scores, and there is no model.")
-    ] = None,
+    scores: shared.Scores = None,
     methods: Annotated[str | None, option("A,B|all", "The methods to fit. See `calibrant methods`.")] = None,
     config: Annotated[str | None, option("FILE", "JSON that maps labels to methods and settings.")] = None,
     select: Annotated[str | None, option("NAME", "Save this method, whichever is best.")] = None,
     keep_predictions: Annotated[bool, flag("--keep-predictions", "Never change a predicted label.")] = False,
-    adapter: Annotated[str | None, option("DIR", "A LoRA or VeRA adapter to put on the model.")] = None,
+    adapter: shared.Adapter = None,
     member: shared.Member = None,
-    min_accuracy: Annotated[
-        float | None, option("A", "Abstain so that answers are at least this accurate.")
-    ] = None,
+    min_accuracy: shared.MinAccuracy = None,
     set_coverage: Annotated[
-        float | None, option("C", "Give label sets or intervals with this coverage.")
+        float | None, option("C", "Give label sets or intervals with this coverage, such as 0.9.")
     ] = None,
-    confidence: Annotated[float, option("P", "The confidence of the accuracy guarantee.")] = 0.9,
+    confidence: shared.Confidence = 0.9,
     false_alarm: Annotated[
         float, option("F", "The share of ordinary rows that may be flagged `ood`.")
     ] = 0.05,
@@ -57,9 +49,7 @@ def compare(
         str, option("f1|frequency|none", "How a multi-label task's thresholds are set.")
     ] = "f1",
     detector: Annotated[str, option("NAME|none", "The OOD detector to save.")] = "default",
-    task: Annotated[
-        str | None, option("T", "binary, multiclass, multilabel, regression or multiple-choice.")
-    ] = None,
+    task: shared.AnyTask = None,
     labels: shared.Labels = None,
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,

@@ -16,12 +16,26 @@ def flag(name: str, text: str) -> Any:
     return typer.Option(name, help=text)
 
 
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text)
+
+
+ModelName = Annotated[str, argument("MODEL", "A Hugging Face name or folder.")]
 Out = Annotated[Path, option("DIR", "Folder for the report, the results and any predictor.")]
-Seed = Annotated[int, option("N", "Seed for splits, draws and intervals.")]
+Seed = Annotated[int, option("N", "The seed of every random choice.")]
 Device = Annotated[
     str | None, option("D", "cpu, cuda, cuda:1 or mps. The default is the best that is there.")
 ]
 Task = Annotated[str | None, option("T", "binary, multiclass, multilabel or regression.")]
+AnyTask = Annotated[str | None, option("T", "binary, multiclass, multilabel, regression or multiple-choice.")]
+Scores = Annotated[str | None, option("logits|probs", "The files hold scores, and there is no model.")]
+Test = Annotated[str | None, option("FILE", "Rows for reporting. The default is a third of val.")]
+Holdout = Annotated[str | None, option("FILE", "Rows for guarantees. The default is half of val.")]
+Unlabelled = Annotated[str | None, option("FILE", "Inputs without labels, for methods that use them.")]
+MinAccuracy = Annotated[
+    float | None, option("A", "Abstain so that answers are at least this accurate, such as 0.95.")
+]
+Confidence = Annotated[float, option("P", "The confidence of the accuracy guarantee.")]
 Labels = Annotated[str | None, option("FILE", "Label names, in the order of the model's outputs.")]
 MaxLength = Annotated[int | None, option("N", "Cut texts to this many tokens.")]
 TextColumn = Annotated[str | None, option("C", "The text column, if it is not found.")]
@@ -29,6 +43,7 @@ TextPairColumn = Annotated[str | None, option("C", "The column with the second t
 LabelColumn = Annotated[str | None, option("C", "The label column, if it is not found.")]
 GroupColumn = Annotated[str | None, option("C", "Rows that share a value here are never split apart.")]
 LabelMap = Annotated[str | None, option("FILE", "JSON that maps each coarse label to the model's labels.")]
+Adapter = Annotated[str | None, option("DIR", "A LoRA or VeRA adapter to put on the model.")]
 Member = Annotated[list[str] | None, option("DIR", "Another trained model of a deep ensemble. Repeatable.")]
 TrustRemoteCode = Annotated[bool, flag("--trust-remote-code", "Run the code that comes with a model.")]
 

@@ -18,8 +18,9 @@ def say(message: str, style: str = "") -> None:
 
 def shout(message: str, style: str = "") -> None:
     """One line on standard error, from any process."""
-    printable = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in message)
-    Console(stderr=True).print(Text(printable, style), soft_wrap=True)
+    from calibrant.report.formats import printable  # Its package imports Matplotlib.
+
+    Console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
 
 
 class LogHandler(logging.Handler):

@@ -7,13 +7,14 @@ import typer
 
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.options import option
+from calibrant.cli.options import argument, option
 from calibrant.cli.output import say, show
 
-Saved = Annotated[str, typer.Argument(metavar="DIR", help="A predictor, or the --out folder that holds it.")]
-Data = Annotated[str, typer.Argument(metavar="FILE", help="A file of rows, or a glob of files.")]
+Saved = Annotated[str, argument("DIR", "A predictor, or the --out folder that holds it.")]
+Data = Annotated[str, argument("FILE", "A file of rows, or a glob of files.")]
 Model = Annotated[str | None, typer.Option("--model", metavar="MODEL", help="The model, if it has moved.")]
 Adapter = Annotated[str | None, option("DIR", "The model's adapter, if it has moved.")]
+Member = Annotated[list[str] | None, option("DIR", "Each ensemble member in turn, if they have moved.")]
 
 
 def predict(
@@ -22,7 +23,7 @@ def predict(
     out: Annotated[Path, option("FILE", "A .csv, .tsv, .json, .jsonl, .parquet or .xlsx file to write.")],
     model: Model = None,
     adapter: Adapter = None,
-    member: shared.Member = None,
+    member: Member = None,
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,
     trust_remote_code: shared.TrustRemoteCode = False,
@@ -36,10 +37,10 @@ def predict(
 def evaluate(
     predictor: Saved,
     data: Data,
-    out: shared.Out,
+    out: Annotated[Path, option("DIR", "Folder for the report and the results.")],
     model: Model = None,
     adapter: Adapter = None,
-    member: shared.Member = None,
+    member: Member = None,
     label_map: shared.LabelMap = None,
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,
