@@ -4,14 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 from matplotlib.axes import Axes
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
-from calibrant.report import decision_plots, method_plots
+from calibrant.report import decision_plots, method_plots, terminal
 from calibrant.report.figures import BASELINE, draw_estimates, in_percent, row_axes
-from calibrant.report.formats import MISSING, Results, direction, interval, number, percent, printable, target
+from calibrant.report.formats import MISSING, Results, interval, number, percent, target
 from calibrant.report.page import TEMPLATES, Headline, Page
 from calibrant.report.ranking import Ranking
 
@@ -111,32 +109,27 @@ def notebook_html(results: Results) -> str:
 
 
 def summary(results: Results) -> RenderableType:
-    """What the command prints. All of it is `Text`, so that nothing a user wrote is read as markup."""
     ranking = Ranking(results)
-    scores = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    scores.add_column("  Method", overflow="fold")
-    for title in ("AURC", "95% interval", "vs map", "At 90%", "ECE", "Passes"):
-        scores.add_column(title, justify="right", no_wrap=True)
+    titles = "AURC", "95% interval", terminal.VERSUS, "At 90%", "ECE", "Passes"
+    scores = terminal.MethodTable(ranking.selected, titles)
     for name in ranked(ranking):
-        chosen, gain = name == ranking.selected, ranking.estimate(name, "aurc_change")
-        mark, colour = (("*", "green"), (" ", ""), ("*", "red"))[direction(gain) + 1]
-        scores.add_row(
-            Text(f"{'>' if chosen else ' '} {name}"),
+        gain = None if name == "map" else ranking.estimate(name, "aurc_change")
+        scores.add_method(
+            name,
             number(ranking.value(name, "aurc")),
             interval(ranking.estimate(name, "aurc")).replace(" to ", ", "),
-            Text(change(None if name == "map" else ranking.value(name, "aurc_change")) + mark, colour),
+            terminal.marked(change(gain["value"]) if gain else MISSING, gain),
             percent(ranking.value(name, "coverage_at_90")),
             number(ranking.value(name, "ece")),
             str(ranking.methods[name]["passes"]),
-            style="bold" if chosen else None,
         )
     key = (
         "On test; lower AURC is better.  > selected on val  * more than noise\n"
         "At 90%: the share of questions that could be answered at 90% accuracy.\n"
     )
-    remarks = [Text(f"Warning: {printable(warning)}", "yellow") for warning in results["warnings"]]
+    remarks = []
     if rule := results.get("abstention"):
         answered, right = percent(rule["answered"]), percent(rule["accuracy"])
         outcome = f" On test it answered {answered} of the questions, {right} of them correctly."
-        remarks.insert(0, Text(rule["statement"] + outcome * (rule["accuracy"] is not None)))
-    return Group(scores, Text(key, "dim"), *remarks, Text(printable(results["verdict"]), "bold"))
+        remarks.append(("Abstain", rule["statement"] + outcome * (rule["accuracy"] is not None)))
+    return Group(scores, Text(key, "dim"), terminal.closing(results, remarks))

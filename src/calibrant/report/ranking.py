@@ -67,6 +67,11 @@ class Ranking:
         """Before and after: `map`, then the selected method if that is another."""
         return [name for name in dict.fromkeys(("map", self.selected)) if name in self.fitted]
 
+    @property
+    def has_differences(self) -> bool:
+        """Whether any method was scored beside `map`."""
+        return any(self.difference(name, "nll") for name in self.fitted)
+
     def about(self, split: str) -> Results:
         return self.results.get("splits", {}).get(split, {})
 

@@ -1,6 +1,6 @@
 """The summary that a command prints. All of it is `Text`, so that nothing a user wrote is read as markup."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from rich import box
 from rich.console import Group, RenderableType
@@ -20,21 +20,46 @@ from calibrant.report.formats import (
 )
 from calibrant.report.ranking import Ranking
 
+VERSUS = "vs map"
 _SHORT_TITLES = {"accuracy": "Acc.", "coverage_90": "In 90%"}
 
 
 def summary(results: Results) -> RenderableType:
     """The ranking, what was left out, the decisions, the warnings, and last the verdict."""
     ranking = Ranking(results)
-    remarks = Table.grid(padding=(0, 2))
-    remarks.add_column(no_wrap=True)
-    remarks.add_column(overflow="fold")
-    for label, text in _remarks(ranking):
-        remarks.add_row(Text(label, "yellow" if label in ("Failed", "Warning") else "dim"), _text(text))
-    parts: list[RenderableType] = [*_table(ranking), Text()] if ranking.names() else []
-    if remarks.rows:
-        parts += [remarks, Text()]
-    return Group(*parts, _text(results.get("verdict", ""), "bold"))
+    scores = [*_table(ranking), Text()] if ranking.names() else []
+    return Group(*scores, closing(results, _remarks(ranking)))
+
+
+def closing(results: Results, remarks: Iterable[tuple[str, str]] = ()) -> RenderableType:
+    """How every summary ends: the (label, text) remarks, the warnings and the verdict."""
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for label, text in (*remarks, *(("Warning", warning) for warning in results.get("warnings", ()))):
+        grid.add_row(Text(label, "yellow" if label in ("Failed", "Warning") else "dim"), _text(text))
+    return Group(*([grid, Text()] if grid.rows else []), _text(results.get("verdict", ""), "bold"))
+
+
+class MethodTable(Table):
+    """A row of figures for each method, with the selected one marked."""
+
+    def __init__(self, selected: str, titles: Iterable[str]) -> None:
+        super().__init__(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        self._selected = selected
+        self.add_column("  Method", overflow="fold")
+        for title in titles:
+            self.add_column(title, justify="left" if title == VERSUS else "right", no_wrap=True)
+
+    def add_method(self, name: str, *cells: RenderableType) -> None:
+        chosen = name == self._selected
+        self.add_row(_text(f"{'>' if chosen else ' '} {name}"), *cells, style="bold" if chosen else None)
+
+
+def marked(text: str, difference: Results | None) -> Text:
+    """A difference in something that is better when lower, starred if it is more than noise."""
+    mark, colour = (("*", "green"), ("", ""), ("*", "red"))[direction(difference) + 1]
+    return Text(text + mark, colour)
 
 
 def _text(text: str, style: str = "") -> Text:
@@ -42,27 +67,25 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _table(ranking: Ranking) -> tuple[Table, Text]:
-    others = ranking.metrics()[1:3]
+    others, compared = ranking.metrics()[1:3], ranking.has_differences
     timed = ranking.results.get("command") != "evaluate"
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column("  Method", overflow="fold")
     titles = [_SHORT_TITLES.get(metric.key, metric.title) for metric in others]
-    for title in ("NLL", "95% interval", "vs map", *titles, *["Fit"] * timed):
-        table.add_column(title, justify="left" if title == "vs map" else "right", no_wrap=True)
+    table = MethodTable(
+        ranking.selected, ["NLL", "95% interval", *[VERSUS] * compared, *titles, *["Fit"] * timed]
+    )
     for name in ranking.names():
-        chosen, difference = name == ranking.selected, ranking.difference(name, "nll")
-        mark, colour = (("*", "green"), ("", ""), ("*", "red"))[direction(difference) + 1]
-        table.add_row(
-            _text(f"{'>' if chosen else ' '} {name}"),
+        difference = ranking.difference(name, "nll")
+        table.add_method(
+            name,
             number(ranking.value(name, "nll")),
             interval(ranking.estimate(name, "nll")).replace(" to ", ", "),
-            Text((signed(difference["value"]) if difference else MISSING) + mark, colour),
+            *[marked(signed(difference["value"]) if difference else MISSING, difference)] * compared,
             *(metric.style(ranking.value(name, metric.key)) for metric in others),
             *[duration(ranking.fitted[name].get("fit_seconds"))] * timed,
-            style="bold" if chosen else None,
         )
     chosen_as = "selected on val" if "selection" in ranking.results else "the predictor"
-    return table, _text(f"On {ranking.split}; lower NLL is better.  > {chosen_as}  * more than noise", "dim")
+    key = f"On {ranking.split}; lower NLL is better.  > {chosen_as}" + "  * more than noise" * compared
+    return table, _text(key, "dim")
 
 
 def _remarks(ranking: Ranking) -> Iterator[tuple[str, str]]:
@@ -96,5 +119,3 @@ def _remarks(ranking: Ranking) -> Iterator[tuple[str, str]]:
         yield "OOD", f"{name}: {scores}{flagged} ({detector} detector)."
     if (drift := results.get("drift")) and drift["statement"] not in results.get("verdict", ""):
         yield "Drift", drift["statement"]
-    for warning in results.get("warnings", ()):
-        yield "Warning", warning

@@ -10,12 +10,16 @@ Results = dict[str, Any]
 
 
 def header(command: str, seed: int) -> Results:
+    """The keys of every command, but for `verdict` and `seconds`. The last three are for it to replace."""
     versions = {name: metadata.version(name) for name in ("calibrant", "torch", "transformers")}
     return {
         "format": RESULTS_FORMAT,
         "command": command,
         "seed": seed,
         "versions": versions | {"python": platform.python_version()},
+        "model": None,
+        "notes": [],
+        "warnings": [],
     }
 
 
