@@ -216,7 +216,7 @@ def test_finetunes_merged_model_gives_its_adapter_back(tmp_path, base):
         opened = open_model(model, adapter=adapter)
         close(opened.encode(TEXTS, cache=False).encoded.logits, expected, 1e-4)
         assert opened.label_names == merged.label_names
-    with pytest.raises(InputError, match="finetune trained the model"):
+    with pytest.raises(InputError, match="The model was trained"):
         calibrant.fit(base, "map", adapter=run, holdout=train, set_coverage=0.5, **QUICK)
 
 

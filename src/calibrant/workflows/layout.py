@@ -14,6 +14,7 @@ from calibrant.workflows.reading import Split
 
 FOLDS = 5
 FIXED_ROLES = ("train", "val", "holdout", "test")
+_UNTOUCHED = "a guarantee needs rows that played no part in fitting"
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def lay_out(
 ) -> Layout:
     """`test` and `holdout` say whether those parts are needed. If so and not given, they come out of val.
 
-    `history` holds the rows that `finetune` used for the model. No guarantee rests on them.
+    `history` holds the rows that `finetune` or `distill` used for the model. No guarantee rests on them.
     """
     ids = {name: np.array(split.ids(), dtype=object) for name, split in splits.items()}
     parts = {
@@ -89,7 +90,7 @@ def lay_out(
         return among(frozenset().union(*hashes), *_keys(parts[name], splits, ids))
 
     for name, others, reason in (
-        ("holdout", ("train", "val"), "a guarantee needs rows that played no part in fitting"),
+        ("holdout", ("train", "val"), _UNTOUCHED),
         ("train", ("val",), "no method may be tuned on rows that it was fitted on"),
     ):
         if name in parts and (shared := seen(name, *others)).any():
@@ -121,12 +122,12 @@ def usable_unlabelled(pool: Split, layout: Layout, splits: Mapping[str, Split]) 
             return np.zeros(len(ids), dtype=bool)
         return among(frozenset(np.array(splits[part.source].ids(), dtype=object)[part.rows]), ids, None)
 
-    held, reason = shared_with("holdout"), "a guarantee needs rows that played no part in fitting"
+    held = shared_with("holdout")
     if held.all():
-        raise InputError(f"Every unlabelled row also occurs in holdout, but {reason}. Give other rows.")
+        raise InputError(f"Every unlabelled row also occurs in holdout, but {_UNTOUCHED}. Give other rows.")
     if held.any():
         warnings.append(
-            f"Left out of unlabelled: {held.sum():,} rows that occur in holdout, because {reason}."
+            f"Left out of unlabelled: {held.sum():,} rows that occur in holdout, because {_UNTOUCHED}."
         )
     if count := (shared_with("test") & ~held).sum():
         warnings.append(f"{count:,} unlabelled rows occur in test, so a method may have seen those inputs.")
@@ -155,27 +156,26 @@ def repeats_warning(ids: Sequence[str]) -> list[str]:
 def _set_aside_used(
     parts: dict[str, Part], splits: Mapping[str, Split], ids: Mapping[str, np.ndarray], history: Seen
 ) -> list[str]:
-    """Take the rows that `finetune` used out of the holdout, and return the warnings."""
+    """Take the rows that shaped the model out of the holdout, and return the warnings."""
     warnings = []
 
     def used(name: str, hashes: frozenset[str]) -> np.ndarray:
-        part = parts[name]
-        return among(hashes, list(ids[part.source]), splits[part.source].rows.groups)[part.rows]
+        return among(hashes, *_keys(parts[name], splits, ids))
 
     if "holdout" in parts and (spent := used("holdout", history.trained | history.selected)).any():
         if spent.all():
             raise InputError(
-                f"finetune trained the model or chose its checkpoint on every row of {parts['holdout'].source}, "
+                f"The model was trained or its checkpoint chosen on every row of {parts['holdout'].source}, "
                 "so no guarantee can rest on them. Give fresh labelled rows with --holdout."
             )
         parts["holdout"] = parts["holdout"].where(~spent)
         warnings.append(
-            f"Left out of holdout: {spent.sum():,} of its rows, which finetune trained on or chose the "
-            "checkpoint on, because a guarantee needs rows that played no part in fitting."
+            f"Left out of holdout: {spent.sum():,} of its rows, on which the model was trained or its "
+            f"checkpoint chosen, because {_UNTOUCHED}."
         )
     for name in ("val", "test"):
         if name in parts and "train" not in parts and (count := used(name, history.trained).sum()):
-            warnings.append(f"finetune trained the model on {count:,} of the {name} rows, which flatters it.")
+            warnings.append(f"The model was trained on {count:,} of the {name} rows, which flatters it.")
     return warnings
 
 
