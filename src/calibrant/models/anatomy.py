@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -14,6 +15,7 @@ from calibrant.models import dropout
 from calibrant.models.batching import Batch, Rows, TokenRows
 from calibrant.models.head import Head, NoHead, find_head, watching
 from calibrant.models.layers import Depths, Tap, pooling
+from calibrant.models.lean import LeanBlocks
 from calibrant.models.network import Network
 from calibrant.models.trace import trace
 
@@ -45,14 +47,24 @@ class Anatomy:
             self.head_problem = str(problem)
         self.head_dropout = self._head_dropout()
         network.pads = self._ignores_padding()
+        self._lean = LeanBlocks(network.module)
+        self.runs_lean = bool(self._lean) and self._lean_agrees()
 
-    def run(self, batch: Batch, taps: Mapping[str, Tap], watcher: Watcher | None = None) -> dict[str, Tensor]:
-        """Logits, features and pooled states of a placed batch, still on the device."""
+    def run(
+        self, batch: Batch, taps: Mapping[str, Tap], watcher: Watcher | None = None, *, lean: bool = False
+    ) -> dict[str, Tensor]:
+        """Logits, features and pooled states of a placed batch, still on the device.
+
+        `lean` lets `LeanBlocks` stand in, unless a watcher has to see the model's own operations.
+        """
         if watcher is not None:
             with watcher.watching(self._network.module) as variance_of:
                 found = self.run(batch, taps)
                 return found | {VARIANCE: variance_of(found[LOGITS])}
-        with pooling(taps, batch, self._network.output_dtype) as states:
+        with (
+            pooling(taps, batch, self._network.output_dtype) as states,
+            self._lean.standing_in() if lean else nullcontext(),
+        ):
             if self.head is None:
                 parts = {LOGITS: self._network.logits(batch)}
             else:
@@ -125,6 +137,15 @@ class Anatomy:
         taps = self.depths.taps(self.depths.default)
         alone, padded = (self.run(network.place(row.batch([0], extra)), taps) for extra in (0, padding))
         return all(agree(alone[name], padded[name], network) for name in alone)
+
+    def _lean_agrees(self) -> bool:
+        batch, taps = self._mixed(), self.depths.taps(self.depths.default)
+        own = self.run(batch, taps)
+        try:
+            lean = self.run(batch, taps, lean=True)
+        except InputError:  # Another release of Transformers may call its blocks in another way.
+            return False
+        return all(agree(lean[name], own[name], self._network) for name in own)
 
     def _head_dropout(self) -> float:
         if self.head is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Protocol
 
 import numpy as np
@@ -74,15 +75,19 @@ class TokenRows:
         lengths = [len(ids) for ids in self.columns["input_ids"]]
         # Longest first: if memory is too small, the run fails at once.
         order = sorted(range(len(lengths)), key=lambda row: -lengths[row])
-        start = 0
-        while start < len(order):
-            longest = lengths[order[start]]
-            shortest = longest * 3 // 4 if self.pad else longest
-            rows = [
-                row for row in order[start : start + max(1, budget // longest)] if lengths[row] >= shortest
-            ]
-            yield rows
-            start += len(rows)
+        runs: list[list[int]] = []
+        longest = 0
+        for length, alike in groupby(order, lengths.__getitem__):
+            # Rows are padded only to fill a batch that would be too small to run well.
+            if not (
+                self.pad and runs and len(runs[-1]) * longest < budget // 4 and length >= longest * 3 // 4
+            ):
+                runs.append([])
+                longest = length
+            runs[-1] += alike
+        for run in runs:
+            batches = -(-len(run) // max(1, budget // lengths[run[0]]))
+            yield from (part.tolist() for part in np.array_split(run, batches))
 
     def batch(self, rows: Sequence[int], extra_padding: int = 0) -> Batch:
         lengths = np.array([len(self.columns["input_ids"][row]) for row in rows])

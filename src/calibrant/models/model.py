@@ -191,9 +191,9 @@ class Model:
             part.zero_()  # Each row is filled by one process, so the sum over them is exact.
         for number, chosen in enumerate(rows.plan(network.budget)):
             if number % processes.count == processes.rank:
-                index = torch.tensor(chosen)
+                index, batch = torch.tensor(chosen), network.place(rows.batch(chosen))
                 # Copying to the CPU waits for an accelerator, so the clock below is right there too.
-                for name, part in anatomy.run(network.place(rows.batch(chosen)), taps, watcher).items():
+                for name, part in anatomy.run(batch, taps, watcher, lean=anatomy.runs_lean).items():
                     into[name][index] = part.cpu().to(network.output_dtype)
             advance(len(chosen))
         seconds = processes.total(torch.tensor(time.perf_counter() - start, dtype=torch.float64)).item()
@@ -275,12 +275,7 @@ class Model:
             )
         with self._lock, huggingface.quiet():
             self._check_unchanged()
-            pristine: Any = (  # a copy, as saving edits the config
-                self.adapter.base()
-                if self.adapter
-                else weights.private_copy(self._original, torch.device("cpu"))
-            )
-            pristine.save_pretrained(folder)
+            huggingface.save_weights(self.adapter.base() if self.adapter else self._original, folder)
             if self._network.tokenizer is not None:
                 self._network.tokenizer.save(folder)
 

@@ -1,0 +1,116 @@
+"""The blocks of BERT and its relatives, computed on a CPU with fewer passes over memory.
+
+The arithmetic is the block's own. The savings are that the wide tensors reuse one buffer, that each residual is
+the term a product accumulates into, and that the keys' bias is left out, since a softmax ignores it.
+"""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+# Query, key, value, output, first norm, expansion, contraction, second norm.
+_BERT = attrgetter(
+    *("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"),
+    *("attention.output.LayerNorm", "intermediate.dense", "output.dense", "output.LayerNorm"),
+)
+_DISTILBERT = attrgetter(
+    *("attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin"),
+    *("sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm"),
+)
+_KINDS = (*[nn.Linear] * 4, nn.LayerNorm, nn.Linear, nn.Linear, nn.LayerNorm)
+# Only classes whose code is known: a few short rows could not reveal, say, a sliding window.
+_PARTS = {
+    "BertLayer": _BERT,
+    "CamembertLayer": _BERT,
+    "ElectraLayer": _BERT,
+    "RobertaLayer": _BERT,
+    "XLMRobertaLayer": _BERT,
+    "TransformerBlock": _DISTILBERT,
+}
+
+
+class LeanBlocks:
+    """Stands in for a private model's blocks where it can. Not for use from several threads, or with gradients."""
+
+    def __init__(self, model: Any) -> None:
+        self._blocks = [block for block in model.modules() if _is_known(block)] if _is_plain(model) else []
+        self._heads = model.config.num_attention_heads if self._blocks else 0
+        self._buffer = torch.empty(0)
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    @contextmanager
+    def standing_in(self) -> Iterator[None]:
+        """Hooks on a block still fire. A block with a hook inside it runs its own code."""
+        blocks = [block for block in self._blocks if not _is_hooked(block.children())]
+        for block in blocks:
+            block.forward = partial(self._forward, _PARTS[type(block).__name__](block))
+        try:
+            yield
+        finally:
+            for block in blocks:
+                del block.forward
+
+    def _forward(
+        self, parts: Any, hidden_states: Tensor, attention_mask: Any = None, *_: Any, **__: Any
+    ) -> Tensor:
+        query, key, value, output, first_norm, expand, contract, second_norm = parts
+        rows, tokens, width = hidden_states.shape
+        state = hidden_states.reshape(-1, width)
+        projected = self._scratch(3, *state.shape)
+        torch.addmm(query.bias, state, query.weight.T, out=projected[0])
+        torch.mm(state, key.weight.T, out=projected[1])
+        torch.addmm(value.bias, state, value.weight.T, out=projected[2])
+        queries, keys, values = projected.view(3, rows, tokens, self._heads, -1).transpose(2, 3)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, attention_mask)
+        mixed = mixed.transpose(1, 2).reshape_as(state)
+        state = first_norm(torch.add(state, output.bias, out=projected[0]).addmm_(mixed, output.weight.T))
+        wide = torch.mm(state, expand.weight.T, out=self._scratch(len(state), expand.out_features))
+        torch.ops.aten.gelu_(wide.add_(expand.bias))
+        return second_norm(state.add_(contract.bias).addmm_(wide, contract.weight.T)).view_as(hidden_states)
+
+    def _scratch(self, *shape: int) -> Tensor:
+        """Fresh memory of this size costs a page fault for each 4 kB."""
+        size = torch.Size(shape).numel()
+        if len(self._buffer) < size:
+            self._buffer = torch.empty(size, dtype=torch.float32, device="cpu")
+        return self._buffer[:size].view(shape)
+
+
+def _is_plain(model: Any) -> bool:
+    config = getattr(model, "config", None)
+    return (
+        getattr(config, "_attn_implementation", None) == "sdpa"
+        and getattr(config, "hidden_act", getattr(config, "activation", None)) == "gelu"
+        and not getattr(config, "is_decoder", False)
+        and all(weight.dtype == torch.float32 and weight.is_cpu for weight in model.parameters())
+    )
+
+
+def _is_known(block: nn.Module) -> bool:
+    """An adapter, a quantised layer or a patched `forward` leaves the block to its own code."""
+    try:
+        parts = _PARTS[type(block).__name__](block)
+    except (KeyError, AttributeError):
+        return False
+    return (
+        tuple(map(type, parts)) == _KINDS
+        and all(part.bias is not None for part in parts)
+        and all(
+            type(inner).__module__.startswith(("transformers.", "torch.")) and "forward" not in vars(inner)
+            for inner in block.modules()
+        )
+    )
+
+
+def _is_hooked(children: Iterable[nn.Module]) -> bool:
+    return any(
+        inner._forward_hooks or inner._forward_pre_hooks for child in children for inner in child.modules()
+    )

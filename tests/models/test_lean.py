@@ -1,0 +1,67 @@
+"""Lean blocks against the model's own code."""
+
+import peft
+import pytest
+import torch
+
+from calibrant.models import lean, open_model
+from calibrant.models.inputs import TextInputs
+from tests.tiny_models import tiny_module, tiny_tokenizer
+
+TEXTS = ["four", "five!", "sixsix", "a much longer text", "a much longer text, too", "x"]
+
+
+def with_biases(family, **settings):
+    """A new model's biases are all 0, which would hide one that is left out."""
+    module, generator = tiny_module(family, **settings), torch.Generator().manual_seed(0)
+    for name, weight in module.named_parameters():
+        if name.endswith("bias"):
+            weight.data.normal_(generator=generator)
+    return module
+
+
+def lean_calls(module, monkeypatch, **options):
+    """How often a lean block ran, in an encoding that must match each text run alone by Transformers."""
+    calls, forward, tokenizer = [], lean.LeanBlocks._forward, tiny_tokenizer("roberta")
+    model, inputs = open_model(module, tokenizer=tokenizer, device="cpu", **options), TextInputs(TEXTS)
+    model.inspect(inputs)
+    monkeypatch.setattr(lean.LeanBlocks, "_forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+    encoded = model.encode(inputs, cache=False).encoded
+    for row, text in enumerate(TEXTS):
+        own = module(**tokenizer(text, return_tensors="pt"), output_hidden_states=True)
+        torch.testing.assert_close(encoded.logits[row], own.logits[0], atol=1e-4, rtol=1e-4)
+        if "1" in encoded.layers:
+            torch.testing.assert_close(
+                encoded.layers["1"][row], own.hidden_states[1][0].mean(0), atol=1e-4, rtol=0
+            )
+    return len(calls)
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra"])
+def test_lean_blocks_give_the_models_own_outputs(family, monkeypatch):
+    assert lean_calls(with_biases(family), monkeypatch) > 0
+
+
+@pytest.mark.parametrize(
+    "settings", [{"hidden_act": "relu"}, {"is_decoder": True}, {"attn_implementation": "eager"}]
+)
+def test_other_configurations_run_their_own_code(settings, monkeypatch):
+    assert lean_calls(with_biases("bert", **settings), monkeypatch) == 0
+
+
+def test_an_adapter_runs_its_own_code(monkeypatch):
+    config = peft.LoraConfig(r=2, target_modules=["query"], init_lora_weights=False, task_type="SEQ_CLS")
+    assert lean_calls(peft.get_peft_model(with_biases("bert"), config).eval(), monkeypatch) == 0
+
+
+def test_a_hook_or_a_named_layer_inside_a_block_is_honoured(monkeypatch):
+    module = with_biases("bert")
+    module.bert.encoder.layer[0].output.dense.register_forward_hook(lambda _, args, output: 2 * output)
+    assert lean_calls(module, monkeypatch, layers=["bert.encoder.layer.1.intermediate"]) == 0
+
+
+def test_blocks_that_disagree_with_the_model_are_not_used(monkeypatch):
+    monkeypatch.setattr(
+        lean.LeanBlocks, "_forward", lambda self, parts, hidden_states, *a, **k: hidden_states
+    )
+    assert lean_calls(with_biases("bert"), monkeypatch) == 0
