@@ -3,12 +3,12 @@
 python benchmarks/new_domain.py
 """
 
-from public_data import SST2_MODEL, product_reviews
+from public_data import SST2_MODEL, rated
 
 import calibrant
 
 if __name__ == "__main__":
-    result = calibrant.compare(SST2_MODEL, **product_reviews())
+    result = calibrant.compare(SST2_MODEL, **rated("amazonReviewSnippets"))
     scores = {name: result.results["methods"][name]["metrics"]["test"] for name in result.predictors}
     for name, found in sorted(scores.items(), key=lambda item: item[1]["nll"]["value"]):
         nll = "{value:.4f} ({low:.4f} to {high:.4f})".format(**found["nll"])
