@@ -1,6 +1,8 @@
 """The errors that calibrant raises on purpose."""
 
 import difflib
+import shlex
+import sys
 from collections.abc import Iterable
 
 
@@ -18,3 +20,9 @@ def unknown_name(what: str, name: object, known: Iterable[str]) -> InputError:
     close = difflib.get_close_matches(str(name), names, n=1)
     hint = f"Did you mean {close[0]!r}? " if close else ""
     return InputError(f"Unknown {what} {name!r}. {hint}Choose from: {', '.join(names)}.")
+
+
+def missing_extra(work: str, extra: str) -> InputError:
+    """It names this Python, since a pip that has no calibrant would fetch whatever has that name on an index."""
+    install = shlex.join([sys.executable, "-m", "pip", "install"])
+    return InputError(f'{work} needs the {extra} extra: {install} "calibrant[{extra}]"')
