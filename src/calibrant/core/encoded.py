@@ -8,6 +8,8 @@ from typing import Any, Protocol, Self
 import torch
 from torch import Tensor
 
+from calibrant.core.spill import take_states
+
 
 class Inputs(Protocol):
     """Rows as the model takes them: texts or tensors."""
@@ -86,7 +88,7 @@ class Encoded:
         parts: dict[str, Any] = {f.name: getattr(self, f.name) for f in fields(self)}
         return Encoded(
             **{name: part[rows] for name, part in parts.items() if isinstance(part, Tensor)},
-            layers={name: states[rows] for name, states in self.layers.items()},
+            layers=take_states(self.layers, rows),
             inputs=None if self.inputs is None else self.inputs.take(chosen),
         )
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -18,6 +18,7 @@ from calibrant.methods.scaling.temperature import LOG_BOUND, temperature_on
 _SPACING = 0.125  # of the lattice of log sharpness
 _ROWS_AT_ONCE = 2048
 _VALUES_AT_ONCE = 2**18
+_MOST_KEPT = 2**26  # values of one candidate's outputs on val
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,11 @@ class Sharpened(Predictor):
     def outputs(self, rows: Encoded, runner: Runner | None) -> Tensor:
         """(any, rows, width)."""
 
+    @property
+    def cheap_values(self) -> int:
+        """How many values a row's outputs hold, if they can be computed again without the model. Else 0."""
+        return 0
+
     def link(self, outputs: Tensor, decompose: bool) -> Prediction:
         return self.likelihood.mixture(outputs, self.sharpness, decompose=decompose)
 
@@ -39,8 +45,11 @@ class Sharpened(Predictor):
         return Prediction.concat([self.link(part, decompose) for part in chunks(outputs, rows, 1)])
 
     def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
-        size = max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // rows.logits.shape[1]))
-        return Prediction.concat([self.finish(self.outputs(part, runner)) for part in rows.chunks(size)])
+        return Prediction.concat([self.finish(self.outputs(part, runner)) for part in _parts(rows)])
+
+
+def _parts(rows: Encoded) -> Iterator[Encoded]:
+    return rows.chunks(max(1, min(_ROWS_AT_ONCE, _VALUES_AT_ONCE // rows.logits.shape[1])))
 
 
 class Redrawn(Sharpened):
@@ -55,27 +64,42 @@ class Redrawn(Sharpened):
 
 
 class Candidate:
-    """A predictor and its outputs on val. Row losses are kept on a lattice of scales, which all folds share."""
+    """A predictor and its outputs on val. Row losses are kept on a lattice of scales, which all folds share.
+
+    `outputs` is None if they are too large to keep, and are computed again as needed.
+    """
 
     def __init__(self, problem: Problem, fit: Fit, outputs: Tensor | None = None) -> None:
         assert isinstance(fit.predictor, Sharpened)
-        self.fit, self.predictor, self.targets = fit, fit.predictor, problem.val.y
-        self.outputs = fit.predictor.outputs(problem.val, problem.runner) if outputs is None else outputs
+        self.fit, self.predictor, self._val = fit, fit.predictor, problem.val
+        if outputs is None and len(problem.val) * fit.predictor.cheap_values <= _MOST_KEPT:
+            outputs = fit.predictor.outputs(problem.val, problem.runner)
+        self.outputs = outputs
         self._losses: dict[int, Tensor] = {}
 
-    def _loss(self, point: int, rows: Tensor) -> float:
-        if point not in self._losses:
-            scaled = replace(self.predictor, sharpness=math.exp(point * _SPACING))
-            self._losses[point] = scaled.likelihood.nll(
-                scaled.finish(self.outputs, decompose=False), self.targets
-            )
-        return self._losses[point][rows].mean().item()
+    def _pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Outputs and targets that cover val."""
+        if self.outputs is not None:
+            return iter([(self.outputs, self._val.y)])
+        return ((self.predictor.outputs(part, None), part.y) for part in _parts(self._val))
+
+    def _mean_losses(self, points: range, rows: Tensor) -> list[float]:
+        if missing := [point for point in points if point not in self._losses]:
+            scaled = [replace(self.predictor, sharpness=math.exp(point * _SPACING)) for point in missing]
+            pieces = [
+                torch.stack(
+                    [each.likelihood.nll(each.finish(outputs, decompose=False), y) for each in scaled]
+                )
+                for outputs, y in self._pieces()
+            ]
+            self._losses |= zip(missing, torch.cat(pieces, 1), strict=True)
+        return [self._losses[point][rows].mean().item() for point in points]
 
     def search(self, rows: Tensor, start: float) -> tuple[float, float]:
         """The lowest mean NLL on these rows and its sharpness: walk downhill, then fit a parabola."""
         point = round(math.log(start) / _SPACING)
         while True:
-            left, middle, right = (self._loss(point + step, rows) for step in (-1, 0, 1))
+            left, middle, right = self._mean_losses(range(point - 1, point + 2), rows)
             if min(left, right) > middle - 1e-7 or abs(point) * _SPACING >= LOG_BOUND:
                 break
             point += 1 if right < left else -1
@@ -106,12 +130,10 @@ def tune_sharpness(problem: Problem, candidates: Sequence[Candidate]) -> Tuner:
         index, sharpness = best_candidate(problem, candidates, folds)
         best = candidates[index]
         predictor = replace(best.predictor, sharpness=sharpness, likelihood=problem.likelihood_on(folds))
-        return Fit(
-            predictor,
-            best.fit.diagnostics | {"temperature": 1 / sharpness},
-            best.fit.warnings,
-            lambda held: predictor.finish(best.outputs.index_select(1, held)),
-        )
+        fit = Fit(predictor, best.fit.diagnostics | {"temperature": 1 / sharpness}, best.fit.warnings)
+        if (outputs := best.outputs) is None:
+            return fit
+        return replace(fit, predict_val=lambda held: predictor.finish(outputs.index_select(1, held)))
 
     return tune
 

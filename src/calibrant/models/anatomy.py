@@ -75,10 +75,10 @@ class Anatomy:
             )
         return parts | {LAYER + name: states[name] for name in taps}
 
-    def widths(self, taps: Mapping[str, Tap]) -> dict[str, int]:
-        """The columns of each tensor that `run` returns."""
-        features = {} if self.head is None else {FEATURES: self.head.layer.in_features}
-        return {LOGITS: self.outputs} | features | {LAYER + name: tap.width for name, tap in taps.items()}
+    @property
+    def widths(self) -> dict[str, int]:
+        """The columns of the logits, and of the features if `run` returns them."""
+        return {LOGITS: self.outputs} | ({} if self.head is None else {FEATURES: self.head.layer.in_features})
 
     def noisy_logits(self, batch: Batch, seed: int, draw: int) -> Tensor:
         """One pass of a placed batch, inside `dropout_on`."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from calibrant.core.encoded import Encoded, Inputs, Progress, Watcher, no_progress
 from calibrant.core.errors import InputError
+from calibrant.core.spill import empty_states
 from calibrant.models import cache as shards
 from calibrant.models import huggingface, weights
 from calibrant.models.adapter import Adapter
@@ -142,8 +143,9 @@ class Model:
         with self._running(inputs) as anatomy:
             taps = anatomy.depths.taps(self.layer_names if layers is None else layers)
             total, dtype = len(inputs), self._network.output_dtype
-            widths = anatomy.widths(taps) | ({} if watcher is None else {VARIANCE: watcher.width})
+            widths = anatomy.widths | ({} if watcher is None else {VARIANCE: watcher.width})
             whole = {name: torch.empty(total, size, dtype=dtype) for name, size in widths.items()}
+            states = empty_states({name: tap.width for name, tap in taps.items()}, total, dtype)
             cache = cache and watcher is None
             done = computed = truncated = 0
             seconds = 0.0
@@ -158,6 +160,7 @@ class Model:
                 shard = inputs.take(span)
                 assert isinstance(shard, TextInputs | TensorInputs)
                 parts = {name: part[span.start : span.stop] for name, part in whole.items()}
+                parts |= {LAYER + name: part[span.start : span.stop] for name, part in states.items()}
                 path = shards.shard_path([self.settings, list(taps)], shard.digest()) if cache else None
                 cost = None if path is None else shards.read_shard(path, parts)
                 cached = cost is not None and self._still_holds(anatomy, shard, taps, parts)
@@ -172,7 +175,7 @@ class Model:
                         shards.write_shard(path, parts, cost)
                 truncated += cost.truncated
                 seconds += cost.seconds
-        return Encoding(_as_encoded(whole, taps, inputs), truncated, computed, seconds)
+        return Encoding(_as_encoded(whole, states, inputs), truncated, computed, seconds)
 
     def _compute(
         self,
@@ -254,8 +257,11 @@ class Model:
             taps = anatomy.depths.taps(layers)
 
             def run(batch: Batch) -> Encoded:
-                parts, dtype = anatomy.run(batch, taps), self._network.output_dtype
-                return _as_encoded({name: part.to(dtype) for name, part in parts.items()}, taps)
+                parts = {
+                    name: part.to(self._network.output_dtype)
+                    for name, part in anatomy.run(batch, taps).items()
+                }
+                return _as_encoded(parts, {name: parts[LAYER + name] for name in taps})
 
             yield self._network, run
 
@@ -281,9 +287,8 @@ class Model:
 
 
 def _as_encoded(
-    parts: Mapping[str, Tensor], taps: Mapping[str, Tap], inputs: Inputs | None = None
+    parts: Mapping[str, Tensor], states: Mapping[str, Tensor], inputs: Inputs | None = None
 ) -> Encoded:
-    states = {name: parts[LAYER + name] for name in taps}
     return Encoded(parts[LOGITS], parts.get(FEATURES), states, inputs=inputs, variance=parts.get(VARIANCE))
 
 

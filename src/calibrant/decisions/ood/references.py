@@ -24,7 +24,7 @@ def views_of(rows: Encoded) -> list[str]:
 
 
 def view(rows: Encoded, name: str) -> Tensor:
-    states = {"features": rows.features, "logits": rows.logits, **rows.layers}.get(name)
+    states = rows.layers.get(name, {"features": rows.features, "logits": rows.logits}.get(name))
     if states is None:
         raise InputError(
             f"The detector reads {name!r}, which these rows lack. Use the model it was fitted on."

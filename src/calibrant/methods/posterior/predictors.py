@@ -18,6 +18,10 @@ NOISE_DRAWS = 32
 class HeadDraws(Sharpened, tag="head-draws"):
     weights: Tensor  # (draws, k, d)
 
+    @property
+    def cheap_values(self) -> int:
+        return self.weights.shape[0] * self.weights.shape[1]
+
     def outputs(self, rows: Encoded, runner: Runner | None) -> Tensor:
         draws = head_logits(rows.design().to(self.weights.dtype), self.weights).transpose(0, 1)
         return self.likelihood.restrict(draws, rows.logits)

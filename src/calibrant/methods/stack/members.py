@@ -111,17 +111,17 @@ def fit_depth(
     """`bank` holds the indices of the rows that vote."""
     scale, centre = torch.std_mean(states, 0, correction=0)
     scale = scale + 1e-3 * scale.mean() + 1e-12
-    variances, basis = _principal_axes((states - centre) / scale)
-    projection = basis / scale[:, None]
-    components = (states - centre) @ projection
+    states = (states - centre).div_(scale)
+    variances, basis = _principal_axes(states)
+    design = states.new_ones(len(states), len(variances) + 1)
+    components = torch.mm(states, basis, out=design[:, :-1])
     whitening = (variances[:dimensions] + _WHITENING_FLOOR * variances.sum() / len(scale) + 1e-12).rsqrt()
     keys = unit_vectors(components[bank], whitening).half()
     moments = family.moments(coded[bank])
     stored = moments.bool() if ((moments == 0) | (moments == 1)).all() else moments
-    probes = _fit_probes(with_intercept(components), variances, coded, family)
-    return Depth(
-        layer, centre, projection, probes, Bank(whitening, keys, stored, family.prior(coded)), BANDWIDTHS
-    )
+    probes = _fit_probes(design, variances, coded, family)
+    voters = Bank(whitening, keys, stored, family.prior(coded))
+    return Depth(layer, centre, basis / scale[:, None], probes, voters, BANDWIDTHS)
 
 
 def _principal_axes(states: Tensor) -> tuple[Tensor, Tensor]:
