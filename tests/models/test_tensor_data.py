@@ -9,6 +9,7 @@ from torch.utils import data
 from calibrant.core.errors import InputError
 from calibrant.models import TextInputs, is_tensor_data, open_model, tensor_rows
 from calibrant.models.batching import TokenRows
+from calibrant.models.inputs import TensorInputs
 from tests.models.support import TEXTS, close, noise, rows
 from tests.tiny_models import tiny_tokenizer
 
@@ -141,3 +142,10 @@ def test_a_plan_holds_each_row_once_within_the_budget(lengths, budget, pad):
             batch.tensors["input_ids"], torch.where(batch.mask == 1, torch.tensor(chosen)[:, None], -1)
         )
         assert pad or batch.mask.all()
+
+
+@pytest.mark.parametrize(
+    "column", [torch.arange(24.0).view(4, 6).T, torch.arange(5), torch.ones(3, 2, 2).bfloat16()]
+)
+def test_rows_have_the_same_ids_in_one_tensor_as_in_a_list(column):
+    assert TensorInputs({"0": column}).ids() == TensorInputs({"0": list(column)}).ids()

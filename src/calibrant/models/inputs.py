@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,6 +76,14 @@ class TensorInputs:
 
     def ids(self) -> list[str]:
         """Padding is no part of a row's content."""
+        column, *others = self.columns.values()
+        if not others and isinstance(column, Tensor) and column.numel() and MASK not in self.columns:
+            # The same hashes as below, without several tensor operations for each row.
+            header = _header(column[0])
+            return [
+                hashlib.sha256(header + row.data).hexdigest()[:32]
+                for row in _bytes(column).reshape(len(self), -1)
+            ]
         return [hash_tensors(_sorted(self.unpadded(row)))[:32] for row in range(len(self))]
 
     def digest(self) -> str:
@@ -90,11 +99,18 @@ def hash_tensors(tensors: Iterable[Tensor]) -> str:
     """SHA-256 of the types, shapes and values."""
     digest = hashlib.sha256()
     for tensor in tensors:
-        digest.update(f"{tensor.dtype}{tuple(tensor.shape)}".encode())
+        digest.update(_header(tensor))
         if tensor.numel():
-            flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
-            digest.update(flat.view(torch.uint8).numpy().data)
+            digest.update(_bytes(tensor).data)
     return digest.hexdigest()
+
+
+def _header(tensor: Tensor) -> bytes:
+    return f"{tensor.dtype}{tuple(tensor.shape)}".encode()
+
+
+def _bytes(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy()
 
 
 def _sorted(values: Mapping[str, Tensor]) -> list[Tensor]:

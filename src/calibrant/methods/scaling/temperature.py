@@ -2,7 +2,9 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 
+from scipy.optimize import brentq
 from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
@@ -11,7 +13,6 @@ from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
 from calibrant.core.prediction import Prediction
 
 LOG_BOUND = 12.0
-_HALVINGS = 26
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def fit_temperature(
     logits = logits.double()
     dense = likelihood.dense(targets, logits)
     smoothing = 1 / (len(logits) + 1)
-    log_sharpness = _bisect(likelihood, logits, dense)
+    log_sharpness = _best_log_sharpness(likelihood, logits, dense)
     warnings: tuple[str, ...] = ()
     if log_sharpness > LOG_BOUND - 0.01:
         warnings = (
@@ -68,7 +69,7 @@ def fit_temperature(
             "It was fitted to smoothed labels instead; add harder or more rows.",
         )
         softened = likelihood.smooth(Prediction(dense, dense.sum(-1)), smoothing, logits).mean
-        log_sharpness = _bisect(likelihood, logits, softened)
+        log_sharpness = _best_log_sharpness(likelihood, logits, softened)
     elif log_sharpness < 0.01 - LOG_BOUND:
         warnings = (
             "The temperature reached its upper bound, because the model does no better than chance on val. "
@@ -79,13 +80,18 @@ def fit_temperature(
     return min(candidates, key=lambda c: likelihood.nll(c.predict(rows), targets).mean().item()), warnings
 
 
-def _bisect(likelihood: Likelihood, logits: Tensor, dense: Tensor) -> float:
-    """log β at the minimum. NLL is convex in β = 1/T, so the sign of its slope says which half holds it."""
-    low, high = -LOG_BOUND, LOG_BOUND
-    for _ in range(_HALVINGS):
-        middle = (low + high) / 2
-        if likelihood.sharpness_slope(logits, dense, math.exp(middle)) > 0:
-            high = middle
-        else:
-            low = middle
-    return (low + high) / 2
+def _best_log_sharpness(likelihood: Likelihood, logits: Tensor, dense: Tensor) -> float:
+    """log β at the minimum. NLL is convex in β = 1/T, so the sign of its slope says where that lies."""
+
+    @cache
+    def slope(point: float) -> float:
+        return likelihood.sharpness_slope(logits, dense, math.exp(point))
+
+    # A slope of 0 counts as falling: it is what remains of one when every probability has rounded to 0 or 1.
+    rising = slope(0.0) > 0
+    near, step = 0.0, -0.5 if rising else 0.5
+    while (slope(far := max(-LOG_BOUND, min(LOG_BOUND, near + step))) > 0) == rising:
+        if abs(far) == LOG_BOUND:
+            return far
+        near, step = far, 2 * step
+    return brentq(slope, near, far, xtol=1e-7)
