@@ -3,7 +3,7 @@ import io
 import pytest
 from rich.console import Console
 
-from calibrant.report import summary, table
+from calibrant.report import render, summary, table
 from calibrant.report.formats import direction, number, percent, printable, shorten
 from tests.report.examples import METHODS, comparison, evaluation
 
@@ -66,3 +66,10 @@ def test_formats_never_round_away_what_matters():
     assert [direction({"low": low, "high": low + 1}) for low in (-2, -1, 0, 1)] == [-1, 0, 0, 1]
     assert printable("a\r\nb\u202e\ud800é") == "a b\\u202e\\ud800é"
     assert shorten("model.encoder.layer.11", 12) == "model…yer.11"
+
+
+def test_a_predictor_that_is_scored_alone_has_no_column_of_differences():
+    results = evaluation()
+    assert "vs map" in printed(results) and b"Minus map" in render(results)["report.html"]
+    del results["methods"]["map"], results["methods"]["stack"]["versus_map"]
+    assert "vs map" not in printed(results) and b"Minus map" not in render(results)["report.html"]

@@ -60,6 +60,13 @@ def test_it_says_when_a_split_is_worse_than_its_base_rates():
     assert any("On flipped the model does worse than always guessing" in text for text in result.warnings)
 
 
+def test_a_tie_with_the_base_rates_is_not_called_worse():
+    rows = torch.zeros(60, 3), torch.arange(60) % 3
+    result = calibrant.compare(scores="logits", val=rows, test=rows, methods="temperature")
+    assert result.verdict.endswith("no better than guessing the base rates.")
+    assert not any("worse" in text for text in result.warnings)
+
+
 def test_test_labels_change_neither_the_choice_nor_the_predictor():
     val, (logits, labels) = scores(), scores(seed=1)
     first, second = (

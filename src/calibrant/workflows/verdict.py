@@ -5,6 +5,8 @@ from scipy import stats
 from calibrant.methods.registry import BASELINE
 from calibrant.workflows.results import Results
 
+_TIE = 5e-5  # less than the last digit that is shown
+
 
 def _nll(results: Results, method: str, split: str) -> float:
     return results["methods"][method]["metrics"][split]["nll"]["value"]
@@ -31,11 +33,17 @@ def _base_rate_nll(results: Results, split: str) -> float | None:
     return None if guess is None or abs(guess) < 1e-9 else guess
 
 
+def _versus_guess(results: Results, method: str, split: str) -> str | None:
+    """How a method fares against the base rates, unless it is better. It is "worse" only beyond noise."""
+    guess, nll = _base_rate_nll(results, split), results["methods"][method]["metrics"][split]["nll"]
+    if guess is None or nll["value"] < guess - _TIE:
+        return None
+    return "worse" if nll["low"] is not None and nll["low"] > guess + _TIE else "no better"
+
+
 def _ending(results: Results) -> str:
-    guess = _base_rate_nll(results, "test")
-    if guess is not None and _nll(results, results["selected"], "test") > guess:
-        return ", which is worse than guessing the base rates."
-    return "."
+    outcome = _versus_guess(results, results["selected"], "test")
+    return f", which is {outcome} than guessing the base rates." if outcome else "."
 
 
 def comparison_verdict(results: Results, *, forced: bool) -> str:
@@ -63,19 +71,19 @@ def evaluation_verdict(results: Results) -> str:
 
 
 def base_rate_warnings(results: Results) -> list[str]:
-    """Where the selected method loses to a constant guess, and where only the model as it is does."""
+    """Where the selected method does not beat a constant guess, and where only the model as it is loses to one."""
     warnings, rescued, selected = [], [], results["selected"]
     for name in results["splits"]:
         if (guess := _base_rate_nll(results, name)) is None:
             continue
         before, after = _nll(results, BASELINE, name), _nll(results, selected, name)
-        if after > guess:
+        if outcome := _versus_guess(results, selected, name):
             both = "" if selected == BASELINE else f" as it is, and {after:.4f} with {selected}"
             warnings.append(
-                f"On {name} the model does worse than always guessing that split's base rates (NLL {guess:.4f}): "
+                f"On {name} the model does {outcome} than always guessing that split's base rates (NLL {guess:.4f}): "
                 f"{before:.4f}{both}. Do not trust it there."
             )
-        elif before > guess:
+        elif before > guess + _TIE:
             rescued.append(f"{name} (NLL {before:.4f} against {guess:.4f})")
     if rescued:
         warnings.append(
