@@ -1,5 +1,6 @@
 """Write outputs atomically, and never over a file that calibrant did not write."""
 
+import filecmp
 import hashlib
 import json
 import os
@@ -58,11 +59,18 @@ class OutputFolder:
             manifest = {"format": 1, "kind": self.kind, "files": sorted(files)}
             temporary.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
 
+    def withdraw(self, *files: str) -> None:
+        """Remove these files of the last output, in order, before what they describe is changed."""
+        written = self._written()
+        for file in (file for file in files if file in written):
+            (self.path / file).unlink(missing_ok=True)
+
     @contextmanager
     def replace(self) -> Iterator[Path]:
         """Yield an empty folder. If the block succeeds, its files replace those of the last output here.
 
-        Top-level JSON moves in last, so a reader that finds it finds everything that it refers to.
+        Top-level JSON moves in last, so a reader that finds it finds everything that it refers to. If a
+        file is to change under its old name, the old JSON goes first.
         """
         self.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as name:
@@ -74,7 +82,10 @@ class OutputFolder:
                 if os.path.lexists(self.path / file):
                     raise _foreign(self.path / file)
             self._record(old | new)
-            for file in sorted(new, key=lambda file: (file.endswith(".json") and "/" not in file, file)):
+            kept = (file for file in new if not _is_index(file) and (self.path / file).is_file())
+            if not all(filecmp.cmp(staging / file, self.path / file, shallow=False) for file in kept):
+                self.withdraw(*filter(_is_index, old))
+            for file in sorted(new, key=lambda file: (_is_index(file), file)):
                 with atomic(self.path / file) as temporary:
                     (staging / file).replace(temporary)
         for file in old - new:
@@ -104,7 +115,7 @@ class OutputFile:
         if not os.path.lexists(self.path):
             return
         with suppress(OSError):
-            if self.path.stat().st_size == 0 or self._receipt.read_text() == file_digest(self.path):
+            if self.path.stat().st_size == 0 or file_digest(self.path) in self._receipt.read_text().split():
                 return
         raise _foreign(self.path)
 
@@ -113,8 +124,14 @@ class OutputFile:
         with atomic(self.path) as temporary:
             yield temporary
             self._check_ours()
-        with suppress(OSError), atomic(self._receipt) as receipt:
-            receipt.write_text(file_digest(self.path))
+            # Until the new file is in place, a kill may leave either.
+            digests = [file_digest(file) for file in (temporary, self.path) if file.exists()]
+            with suppress(OSError), atomic(self._receipt) as receipt:
+                receipt.write_text(" ".join(digests))
+
+
+def _is_index(file: str) -> bool:
+    return file.endswith(".json") and "/" not in file
 
 
 def _foreign(path: Path) -> InputError:
