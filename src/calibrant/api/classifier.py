@@ -20,8 +20,7 @@ from calibrant.core.method import Problem
 from calibrant.data import assign_folds
 from calibrant.methods.registry import ENTRIES
 from calibrant.workflows.choices import choice_of
-
-_FOLDS = 5
+from calibrant.workflows.layout import FOLDS
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -58,7 +57,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         logits = self._logits(self.estimator_, X) if self._is_frozen() else self._out_of_fold(X, y)
         seed = int(check_random_state(self.random_state).randint(2**31))
         targets = torch.from_numpy(codes[:, None].astype(np.float32) if kind == "binary" else codes)
-        folds = torch.from_numpy(assign_folds(np.arange(len(y)), codes, _FOLDS, seed))
+        folds = torch.from_numpy(assign_folds(np.arange(len(y)), codes, FOLDS, seed))
         likelihood = Bernoulli() if kind == "binary" else Categorical()
         problem = Problem(likelihood, Encoded(logits, targets=targets), folds, seed=seed)
         with torch.no_grad():

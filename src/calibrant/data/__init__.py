@@ -5,7 +5,7 @@ from calibrant.data.columns import Columns
 from calibrant.data.label_map import LabelMap, read_label_map
 from calibrant.data.rows import Rows, read_rows
 from calibrant.data.scores import ScoreKind, score_columns
-from calibrant.data.sources import Source, read_table, stream_table
+from calibrant.data.sources import Source, read_table, stream_inputs, stream_table
 from calibrant.data.splits import assign_folds, group_ids, overlap_warnings
 from calibrant.data.table import Table
 from calibrant.data.tasks import infer_task
@@ -32,6 +32,7 @@ __all__ = [
     "read_rows",
     "read_table",
     "score_columns",
+    "stream_inputs",
     "stream_table",
     "table_writer",
 ]

@@ -36,6 +36,16 @@ def as_text(cell: Any) -> str:
     return "" if is_missing(cell) else str(cell)
 
 
+def as_name(cell: Any) -> str:
+    """Trimmed text. A gap turns a column of whole numbers into floats, so 7.0 is "7"."""
+    return as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
+
+
+def mended(text: str) -> str:
+    """With a replacement character for half of a surrogate pair, which would crash a tokenizer."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
 def is_blank(cell: Any) -> bool:
     return not as_text(cell).strip()
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data.cells import Where, as_number, as_text, counted, fold, listed, read_numbers
+from calibrant.data.cells import Where, as_name, as_number, as_text, counted, fold, listed, read_numbers
 from calibrant.data.columns import (
     Columns,
     as_flag,
@@ -19,7 +19,7 @@ from calibrant.data.columns import (
 )
 from calibrant.data.labels import LabelColumns, no_labels, read_targets
 from calibrant.data.names import LABEL_NAMES, is_id_name, is_label_name
-from calibrant.data.rows import Rows, group_name
+from calibrant.data.rows import Rows
 from calibrant.data.table import Table
 
 
@@ -93,7 +93,7 @@ def read_features(
             "Give every file the same feature columns."
         )
     values = table.numbers([table.require(name, "--features") for name in features], _numbers_or_flags)
-    warnings = [warning for origin in table.origins for warning in origin.warnings]
+    warnings = table.warnings
     label = group = targets = groups = None
     if labels != "none":
         label = label_column(table, columns, features, prefer.label)
@@ -104,7 +104,7 @@ def read_features(
         targets, doubts = read_targets(table, LabelColumns(label), task)
         warnings += doubts
     if group:
-        groups = [group_name(cell) for cell in table.cells(group)]
+        groups = [as_name(cell) for cell in table.cells(group)]
     picks = {"features": features, "label": [label] if label else [], "group": [group] if group else []}
     read = "; ".join(f"{role} from {listed(names, 3)}" for role, names in picks.items() if names)
     note = f"{table.name}: {counted(len(table), 'row')} ({table.origins[0].format}); {read}"

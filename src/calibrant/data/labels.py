@@ -103,9 +103,8 @@ def read_tokens(table: Table, column: str, vocabulary: Vocabulary) -> Tokens:
             tokens.append(vocabulary.split(cell))
     classes = table.origins[0].class_names.get(column)
     if classes and all(vocabulary.by_name(name) is not None for name in classes):
-        names = {
-            str(index): name for index, name in enumerate(classes)
-        }  # Their order may not be the model's.
+        # Their order may not be the model's.
+        names = {str(index): name for index, name in enumerate(classes)}
         return [row and tuple(names.get(token, token) for token in row) for row in tokens]
     return tokens
 

@@ -128,6 +128,7 @@ def _item_tables(origin: Origin, items: Items, chunk_rows: int) -> Iterator[Tabl
             keys.update(item)
         elif is_list(item):
             width = len(item)
+    shape = shape or "a text"
     if shape == "an object":
         names = distinct_names(keys, origin.name)
         records = ((line, [item.get(key) for key in keys]) for line, item in items())

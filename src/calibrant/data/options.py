@@ -12,7 +12,7 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.prompt import prompt_of
 from calibrant.core.task import MULTIPLE_CHOICE, Task, names_task
-from calibrant.data.cells import as_text, counted, fold, is_blank, is_list, listed, shown
+from calibrant.data.cells import as_text, counted, fold, is_blank, is_list, listed, mended, shown
 from calibrant.data.columns import Columns, as_flag, named_columns
 from calibrant.data.table import Table
 from calibrant.data.vocabulary import as_index
@@ -95,8 +95,7 @@ def prompts(table: Table, questions: Questions, letters: Sequence[str]) -> list[
                 f"{table.where(row)} has {len(options)} options, but there are letters for only {len(letters)}: "
                 f"{listed(letters)}. Fit again with --labels, naming a letter for each."
             )
-        prompt = prompt_of(text, list(options.values()), letters)
-        texts.append(prompt.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+        texts.append(mended(prompt_of(text, list(options.values()), letters)))
     return texts
 
 

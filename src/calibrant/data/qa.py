@@ -12,9 +12,9 @@ import pandas as pd
 
 from calibrant.core.errors import InputError
 from calibrant.core.records import Record
-from calibrant.data.cells import as_text, fold, is_blank, is_list, shown
+from calibrant.data.cells import as_name, as_text, fold, is_blank, is_list, mended, shown
 from calibrant.data.qa_judges import Question
-from calibrant.data.sources import Source, read_table, stream_table
+from calibrant.data.sources import Source, read_table, stream_inputs
 from calibrant.data.table import Table
 
 _QUESTION = ("question", "questions", "query", "prompt")
@@ -71,19 +71,18 @@ def read_labelled(source: Source, split: str, columns: QuestionColumns) -> Label
         replace(question, answers=right, wrong_answers=others)
         for question, right, others in zip(_questions(table, found), answers, wrong, strict=True)
     ]
-    groups = (
-        [as_text(cell).strip() for cell in table.cells(found.group)] if found.group else [""] * len(table)
-    )
-    return LabelledQuestions(
-        questions, groups, found, [w for origin in table.origins for w in origin.warnings]
-    )
+    groups = [as_name(cell) for cell in table.cells(found.group)] if found.group else [""] * len(table)
+    return LabelledQuestions(questions, groups, found, table.warnings)
 
 
 def stream_questions(
     source: Source, named: QuestionColumns, fitted: QuestionColumns, chunk_rows: int = 256
 ) -> Iterator[tuple[Table, list[Question]]]:
     """Unlabelled rows in chunks. A column that is not `named` is sought under its `fitted` name."""
-    for chunk in stream_table(source, "input", chunk_rows):
+    for chunk in stream_inputs(source, [named.question, fitted.question], chunk_rows):
+        if not len(chunk):
+            yield chunk, []
+            return
         table = _flattened(chunk)
         usual = fitted if table.header else QuestionColumns("1", "2")  # pairs of a question and its passage
         question = _question_column(
@@ -128,10 +127,7 @@ def _texts(table: Table, column: str) -> list[str]:
     cells = table.cells(column)
     for row in (row for row, cell in enumerate(cells) if is_list(cell) or isinstance(cell, Mapping)):
         raise InputError(f"{table.where(row)}: column {column!r} holds {shown(cells[row])}. Give one text.")
-    # Half of a surrogate pair would crash a tokenizer.
-    return [
-        as_text(cell).strip().encode("utf-16", "surrogatepass").decode("utf-16", "replace") for cell in cells
-    ]
+    return [mended(as_text(cell).strip()) for cell in cells]
 
 
 def _references(table: Table, column: str, *, required: bool) -> list[tuple[str, ...]]:
@@ -166,8 +162,7 @@ def _listed(value: Any) -> list[str] | None:
     if isinstance(value, Mapping):
         return _listed(value["text"]) if "text" in value else None
     if not is_list(value):
-        # A column of whole numbers with a gap in it is read as floats.
-        return [as_text(int(value) if isinstance(value, float) and value.is_integer() else value)]
+        return [as_name(value)]
     parts = [_listed(item) for item in value]
     return None if None in parts else [text for part in parts for text in part or ()]
 

@@ -9,7 +9,7 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import limits
-from calibrant.data.cells import as_text, counted, is_list, listed, shown
+from calibrant.data.cells import as_name, as_text, counted, is_list, listed, shown
 from calibrant.data.columns import (
     Columns,
     columns_named_for,
@@ -70,7 +70,7 @@ def read_rows(
     if labels == "none":
         columns = Columns(columns.text, columns.text_pair)
     columns = named_columns(table, columns)
-    warnings = [warning for origin in table.origins for warning in origin.warnings]
+    warnings = table.warnings
     if task.options:
         return _question_rows(table, task, columns, labels, prefer, warnings)
     usual_scores = prefer.scores if prefer else ()
@@ -135,7 +135,7 @@ def _read_groups(
     table: Table, columns: Columns, prefer: Columns | None
 ) -> tuple[str | None, list[str] | None]:
     group = columns.group or (table.find(prefer.group) if prefer and prefer.group and table.header else None)
-    return group, None if group is None else [group_name(cell) for cell in table.cells(group)]
+    return group, None if group is None else [as_name(cell) for cell in table.cells(group)]
 
 
 def _locate(
@@ -209,11 +209,6 @@ def _read_texts(table: Table, column: str, warnings: list[str]) -> list[str]:
             f"The first is at {table.where(blanks[0])}."
         )
     return texts
-
-
-def group_name(cell: object) -> str:
-    """A gap turns a column of whole numbers into floats, and 7.0 must still meet another file's 7."""
-    return as_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell).strip()
 
 
 def _note(

@@ -1,10 +1,12 @@
 """Any source of rows as tables, whole or in chunks."""
 
 import glob
+import logging
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -14,13 +16,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.core.errors import InputError
-from calibrant.data.cells import listed
+from calibrant.data.cells import as_text, listed
 from calibrant.data.delimited import read_delimited
 from calibrant.data.limits import check_unpacked
 from calibrant.data.objects import object_tables, read_json
 from calibrant.data.opening import format_suffix, open_bytes
 from calibrant.data.table import Origin, Table, chunk_records, distinct_names
 from calibrant.data.workbook import read_workbook
+
+log = logging.getLogger("calibrant")
 
 
 class Dataset(Protocol):
@@ -36,21 +40,8 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Dataset | Sequence[A
 """A str is a path or a glob. A list of str is texts, and a list of Path is files."""
 
 _WHOLE = 2**18  # rows at a time, when all are wanted
-_REFUSED = {
-    ".xls",
-    ".xlsb",
-    ".ods",
-    ".numbers",
-    ".zip",
-    ".bz2",
-    ".xz",
-    ".zst",
-    ".tar",
-    ".pkl",
-    ".npy",
-    ".npz",
-}
-_REFUSED |= {".pt", ".arrow", ".feather", ".pdf", ".docx"}
+_REFUSED = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".zst", ".tar"}
+_REFUSED |= {".pkl", ".npy", ".npz", ".pt", ".arrow", ".feather", ".pdf", ".docx"}
 
 
 def read_table(source: Source, name: str) -> Table:
@@ -72,11 +63,38 @@ def stream_table(source: Source, name: str, chunk_rows: int = 4096) -> Iterator[
     first: Table | None = None
     for part_name, chunks in _parts(source, name, chunk_rows):
         empty = True
-        for chunk in chunks:
+        for chunk in filter(len, chunks):
             empty, first = False, first or chunk
             yield _with_columns_of(first, chunk)
         if empty:
             raise InputError(f"{part_name} has no rows of data. Give the {name} split at least one row.")
+
+
+def stream_inputs(source: Source, usual: Collection[str | None], chunk_rows: int = 4096) -> Iterator[Table]:
+    """Rows to predict on, where a file may be only a header. If all are, the one table that comes is empty.
+
+    `usual` holds names of columns that the predictor reads, by which a lone line is known to be a header.
+    """
+    first = empty = None
+    for part_name, chunks in _parts(source, "input", chunk_rows):
+        remaining = iter(chunks)
+        if (opening := next(remaining, None)) is None or not opening.names:
+            raise InputError(f"{part_name} has no rows of data and no header. Give it one or the other.")
+        if not len(opening := _without_lone_header(opening, usual)):
+            log.warning(f"{part_name} has no rows of data, so there is nothing in it to predict.")
+            empty = opening
+            continue
+        first = first or opening
+        yield from (_with_columns_of(first, chunk) for chunk in chain([opening], remaining))
+    if first is None and empty is not None:
+        yield empty
+
+
+def _without_lone_header(table: Table, usual: Collection[str | None]) -> Table:
+    cells = [] if table.header or len(table) != 1 else [as_text(cell).strip() for cell in table.frame.iloc[0]]
+    if not any(cell in usual and not cell.isdigit() for cell in cells):
+        return table
+    return Table.of(table.origins[0], table.frame[:0].set_axis(distinct_names(cells, table.name), axis=1), ())
 
 
 def _with_columns_of(first: Table, chunk: Table) -> Table:
@@ -150,22 +168,26 @@ def _read_parquet(path: Path, chunk_rows: int) -> Iterator[Table]:
             distinct_names(parquet.schema_arrow.names, str(path))
             for batch in parquet.iter_batches(chunk_rows):
                 batch.validate(full=True)  # Damage can leave texts that are not UTF-8.
-                frame = batch.replace_schema_metadata().to_pandas(
-                    types_mapper=pd.ArrowDtype, ignore_metadata=True
-                )
+                frame = _arrow_frame(batch)
                 yield Table.of(origin, frame, range(done + 1, done + len(frame) + 1))
                 done += len(frame)
+            if not done:
+                yield Table.of(origin, _arrow_frame(parquet.schema_arrow.empty_table()), ())
         except (pa.ArrowException, UnicodeError) as error:
             raise InputError(
                 f"{path} is damaged or not a Parquet file ({error}). Export it again."
             ) from error
 
 
+def _arrow_frame(rows: Any) -> pd.DataFrame:
+    return rows.replace_schema_metadata().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+
+
 def _frame_tables(frame: pd.DataFrame, name: str, chunk_rows: int) -> Iterator[Table]:
     header = not isinstance(frame.columns, pd.RangeIndex)
     origin = Origin(name, "DataFrame", header=header)
     named = frame.set_axis(distinct_names(frame.columns, name), axis=1)
-    for start in range(0, len(frame) if len(frame.columns) else 0, chunk_rows):
+    for start in range(0, max(len(frame), 1) if len(frame.columns) else 0, chunk_rows):
         chunk = named.iloc[start : start + chunk_rows].reset_index(drop=True)
         yield Table.of(origin, chunk, range(start + 1, start + len(chunk) + 1))
 
@@ -180,3 +202,5 @@ def _dataset_tables(dataset: Any, name: str, chunk_rows: int) -> Iterator[Table]
         rows = list(zip(*batch.values(), strict=True))
         yield from chunk_records(origin, list(batch), enumerate(rows, done + 1), chunk_rows)
         done += len(rows)
+    if not done:
+        yield from chunk_records(origin, list(features), (), chunk_rows)

@@ -56,6 +56,10 @@ class Table:
         """False if the columns are named by position."""
         return self.origins[0].header
 
+    @property
+    def warnings(self) -> list[str]:
+        return [warning for origin in self.origins for warning in origin.warnings]
+
     def where(self, row: int) -> str:
         origin = self.origins[self.parts[row]]
         return f"{origin.name}, {origin.unit} {self.lines[row]}"
@@ -106,10 +110,10 @@ class Table:
 def chunk_records(
     origin: Origin, names: Sequence[str], records: Iterable[tuple[int, Sequence[Any]]], chunk_rows: int
 ) -> Iterator[Table]:
-    """Tables of (line, cells) records. The object dtype keeps each value as it is."""
-    remaining = iter(records)
-    while chunk := list(islice(remaining, chunk_rows)):
-        lines, rows = zip(*chunk, strict=True)
+    """Tables of (line, cells) records, or one empty table. The object dtype keeps each value as it is."""
+    remaining, first = iter(records), True
+    while (chunk := list(islice(remaining, chunk_rows))) or first:
+        lines, rows, first = [line for line, _ in chunk], [row for _, row in chunk], False
         cells = np.fromiter(chain.from_iterable(rows), object).reshape(len(rows), len(names))
         frame = pd.DataFrame(cells, columns=list(names), dtype=object, copy=False)
         yield Table.of(origin, frame, lines)

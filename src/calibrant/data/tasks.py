@@ -112,10 +112,8 @@ def _one_output(
     column = _lone_label_column(table, columns, name)
     cells = [cell for cell in table.cells(column) if not is_blank(cell)]
     values = list({fold(text): text for text in dict.fromkeys(as_text(c).strip() for c in cells)}.values())
-    if all(as_flag(value) is not None for value in values) or {as_index(value) for value in values} == {
-        -1,
-        1,
-    }:
+    signs = {as_index(value) for value in values} == {-1, 1}
+    if signs or all(as_flag(value) is not None for value in values):
         if name is not None:
             return Task("binary", (f"not {name}", name))
         spellings = [

@@ -166,9 +166,8 @@ def _workbook(file: IO[bytes]) -> Iterator[Write]:
                 f"A text of {len(text):,} characters is too long for xlsx. Write CSV or Parquet."
             )
         cell = WriteOnlyCell(sheet, text)
-        cell.data_type = (
-            "n" if isinstance(value, float) else "s"
-        )  # openpyxl would round a float to 16 digits.
+        # A float goes in as digits, since openpyxl would round it to 16 of them.
+        cell.data_type = "n" if isinstance(value, float) else "s"
         return cell
 
     def write(frame: pd.DataFrame) -> None:
@@ -228,16 +227,14 @@ def _arrow(column: pd.Series) -> pa.Array:
         array = pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError):
         return _strings(column.tolist())
-    return (
-        _strings(column.tolist()) if "struct<>" in str(array.type) else array
-    )  # Parquet has no empty struct.
+    storable = "struct<>" not in str(array.type)  # Parquet has no empty struct.
+    return array if storable else _strings(column.tolist())
 
 
 def _common_type(kinds: set[pa.DataType]) -> pa.DataType:
     try:
-        return pa.unify_schemas([pa.schema({"c": kind}) for kind in kinds], promote_options="permissive")[
-            0
-        ].type
+        schemas = [pa.schema({"c": kind}) for kind in kinds]
+        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return pa.string()
 

@@ -34,7 +34,8 @@ def chosen_scores(methods: str | Sequence[str] | None, has_members: bool) -> lis
     possible = [entry for entry in SCORES.values() if has_members or not entry.members]
     if methods is None:
         return [entry for entry in possible if not entry.dropout]
-    names = [str(name).strip() for name in (methods.split(",") if isinstance(methods, str) else methods)]
+    given = methods.split(",") if isinstance(methods, str) else methods
+    names = [str(name).strip().lower() for name in given]
     if names == ["all"]:
         return possible
     for name in names:

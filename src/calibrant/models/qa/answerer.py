@@ -186,10 +186,7 @@ class Answerer:
     def save(self, folder: Path) -> None:
         """Write safetensors weights, the config and the tokenizer, for `open_answerer` to read back."""
         with self._running(), huggingface.quiet():
-            pristine: Any = weights.private_copy(
-                self._original, torch.device("cpu")
-            )  # saving edits the config
-            pristine.save_pretrained(folder)
+            huggingface.save_weights(self._original, folder)
             self._tokenizer.save(folder)
 
 

@@ -89,9 +89,7 @@ class GenerativeReader(Reader[Prompt]):
         return task + "\nQuestion: {question}" + ("" if self._chat else "\nAnswer:")
 
     def read(self, model: Any, prompts: Sequence[Prompt]) -> list[Trace]:
-        from transformers import (
-            GenerationConfig,
-        )  # Slow to import, and loading a classifier does not need it.
+        from transformers import GenerationConfig  # Slow, and a classifier does not need it.
 
         stops = self._stops(model)
         pad = self.tokenizer.pad_token_id or 0

@@ -16,9 +16,8 @@ _VERSION = 1  # Raise this whenever the same key would give different tensors.
 
 
 def digest(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([_VERSION, *parts], sort_keys=True, default=str).encode()).hexdigest()[
-        :32
-    ]
+    text = json.dumps([_VERSION, *parts], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 @dataclass(frozen=True)
