@@ -48,6 +48,7 @@ def test_a_loaded_predictor_repeats_the_test_predictions(fitted, labelled):
     assert list(pairs["prediction"]) == list(found["prediction"])
     with pytest.raises(calibrant.InputError, match="Add a column named 'context'"):
         result.best.predict(["w1 w2"])
+    pd.testing.assert_frame_equal(result.best.predict(given[:0]), found[:0])
 
 
 def test_weights_are_checked_and_can_be_included(fitted, labelled, tmp_path):

@@ -26,6 +26,7 @@ def test_it_still_predicts_the_same():
     found = predictor.predict(expected[["question", "options"]])
     assert predictor.task == "multiple-choice"
     pd.testing.assert_frame_equal(found[expected.columns], expected, atol=1e-4, check_dtype=False)
+    assert list(predictor.predict(expected[["question", "options"]][:0])) == list(found)
 
 
 if __name__ == "__main__" and not SAVED.exists():

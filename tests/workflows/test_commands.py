@@ -84,6 +84,36 @@ def test_predict_streams_every_row_and_keeps_its_columns(run, command, tmp_path)
     assert float(written["p_neutral"].iloc[-1]) == pytest.approx(last["p_neutral"][0], abs=1e-4)
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet", "xlsx"])
+def test_a_header_with_no_rows_gives_a_header_with_no_rows(run, command, tmp_path, suffix):
+    kind = "excel" if suffix == "xlsx" else suffix
+    rows, given, out = reviews(1, 0), tmp_path / f"in.{suffix}", tmp_path / f"out.{suffix}"
+    getattr(rows[:0], f"to_{kind}")(given, index=False)
+    status, _, error = command("predict", run, given, "--out", out)
+    written = getattr(pd, f"read_{kind}")(out)
+    assert status == 0 and "has no rows" in error
+    assert written.empty and list(written) == list(calibrant.predict(run, rows))
+
+
+def test_no_rows_in_memory_or_in_one_of_several_files(run, tmp_path):
+    predictor = calibrant.load(run)
+    pd.testing.assert_frame_equal(predictor.predict([]), predictor.predict(["fun"])[:0])
+    for name, content in {"a": "text\n", "b": "text\nfun\n", "c": "text\n"}.items():
+        (tmp_path / f"{name}.csv").write_text(content)
+    pd.testing.assert_frame_equal(predictor.predict(str(tmp_path / "*.csv")), predictor.predict(["fun"]))
+    (tmp_path / "a.csv").write_text("")
+    with pytest.raises(calibrant.InputError, match="no rows of data and no header"):
+        predictor.predict(tmp_path / "a.csv")
+
+
+def test_a_lone_header_is_known_by_the_predictors_columns(tmp_path):
+    val = pd.DataFrame({"ham": [2, -1, 0.5] * 10, "spam": range(30), "label": ["ham", "spam"] * 15})
+    predictor = calibrant.fit(None, "map", val=val.assign(spam=val.spam / 9), scores="logits")
+    (tmp_path / "in.csv").write_text("spam,ham\n")
+    found = predictor.predict(tmp_path / "in.csv")
+    assert found.empty and list(found)[:3] == ["spam", "ham", "prediction"]
+
+
 def test_predict_replaces_only_its_own_unchanged_output(run, files, command, tmp_path):
     arguments = "predict", run, files / "other.csv", "--out", tmp_path / "out.csv"
     assert command(*arguments)[0] == command(*arguments)[0] == 0

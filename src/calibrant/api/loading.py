@@ -2,8 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +21,9 @@ from calibrant.storage.fuse import FusionPackage
 from calibrant.storage.package import Package
 from calibrant.storage.records import predictor_folder, read_record
 from calibrant.workflows.answer_predict import DeployedAnswerer
-from calibrant.workflows.evaluate import run_evaluate
 from calibrant.workflows.fuse_predict import DeployedFusion
-from calibrant.workflows.predict import Deployed, LoadOptions, Service
+from calibrant.workflows.predict import Deployed, LoadOptions
+from calibrant.workflows.service import Service
 
 _OPENERS: dict[type, Callable[[Any, Path, LoadOptions], Service]] = {
     Package: Deployed.open,
@@ -51,11 +49,11 @@ def load(
     """
     folder = predictor_folder(path)
     record = read_record(folder)
-    if type(record) not in _OPENERS:
+    if not isinstance(record, Package | AnswerPackage | FusionPackage):
         raise InputError(
             f"{folder} holds a {record.tag!r} record, not a predictor. Give a predictor's folder."
         )
-    if adapter is not None and not isinstance(record, Package | FusionPackage):
+    if adapter is not None and not (record.models and record.models[0].adapter_fingerprint):
         raise InputError(f"{folder} was fitted without an adapter. Leave --adapter out.")
     options = LoadOptions(
         model=model,
@@ -94,8 +92,8 @@ def predict(
         trust_remote_code=trust_remote_code,
         device=device,
     )
-    if isinstance(opened._service, Deployed):
-        opened = Predictor(replace(opened._service, processes=processes))
+    if isinstance(service := opened._service, Deployed):
+        opened = Predictor(Deployed(service.package, service.encoder, processes))
     if output is None:
         return opened.predict(data, text_column=text_column, text_pair_column=text_pair_column)
     frames = opened._service.frames(data, Columns(text=text_column, text_pair=text_pair_column))
@@ -138,15 +136,9 @@ def evaluate(
         trust_remote_code=trust_remote_code,
         device=device,
     )
-    service = opened._service
-    if not isinstance(service, Deployed | DeployedFusion):
-        raise InputError(
-            f"evaluate takes a classifier or regressor, and this predictor's task is {opened.task}."
-        )
     columns = Columns(text=text_column, text_pair=text_pair_column, label=label_column, group=group_column)
-    run = service.evaluate if isinstance(service, DeployedFusion) else partial(run_evaluate, service)
     with progress_bar() as progress:
-        result = Result(run(data, columns, label_map, int(seed), progress))
+        result = Result(opened._service.evaluate(data, columns, label_map, int(seed), progress))
     if out is not None:
         result.save(out)
     return result

@@ -6,7 +6,7 @@ import pandas as pd
 
 from calibrant.api.arguments import PathLike
 from calibrant.data import Columns
-from calibrant.workflows.predict import Service
+from calibrant.workflows.service import Service
 
 
 class Predictor:

@@ -11,8 +11,8 @@ from calibrant.api.arguments import PathLike
 from calibrant.api.predictor import Predictor
 from calibrant.storage.folders import OutputFolder
 from calibrant.storage.records import SUBFOLDER
-from calibrant.workflows.predict import Service
 from calibrant.workflows.references import predictor_output
+from calibrant.workflows.service import Service
 
 
 def check_output(out: PathLike | None, command: str, *, predictor: bool = False) -> None:
@@ -49,10 +49,15 @@ class Result:
         """Write `results.json`, `report.html` and the figures, as the command's `--out` does."""
         text = json.dumps(self.results, indent=1, allow_nan=False) + "\n"
         files = report.render(self.results) | {"results.json": text.encode()}
-        with _report_output(out, self.results["command"]).replace() as staging:
+        output = _report_output(out, self.results["command"])
+        with output.replace() as staging:
             for name, content in files.items():
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)
                 (staging / name).write_bytes(content)
+            self._save_subject(output)
+
+    def _save_subject(self, output: OutputFolder) -> None:
+        """Write what the report describes, when the report is ready to follow it."""
 
     def __repr__(self) -> str:
         return f"<calibrant.{type(self).__name__}: {self.verdict!r}>"
@@ -97,8 +102,12 @@ class Comparison(Result):
     def save(self, out: PathLike) -> None:
         """Write the report and results, and the selected predictor in `out/predictor`."""
         check_output(out, self.results["command"], predictor=True)
-        self.best.save(_report_output(out, self.results["command"]).path / SUBFOLDER)
         super().save(out)
+
+    def _save_subject(self, output: OutputFolder) -> None:
+        best = self.best
+        output.withdraw("results.json", "report.html")
+        best.save(output.path / SUBFOLDER)
 
 
 class _OnDemand(Mapping[str, Predictor]):

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.errors import InputError
 from calibrant.data import Columns
 from calibrant.data.qa import QuestionColumns, stream_questions
 from calibrant.data.qa_judges import Question
@@ -21,6 +23,7 @@ from calibrant.storage.answer import AnswerPackage
 from calibrant.workflows.frames import beside
 from calibrant.workflows.predict import LoadOptions
 from calibrant.workflows.references import reopen, save_with_models
+from calibrant.workflows.results import Results
 
 log = logging.getLogger("calibrant")
 TASK = "question-answering"
@@ -92,7 +95,7 @@ class DeployedAnswerer:
 
     def frame(self, answers: Sequence[Answer], log_odds: Tensor) -> pd.DataFrame:
         columns = {
-            "prediction": [answer.text for answer in answers],
+            "prediction": pd.Series([answer.text for answer in answers], dtype=str),
             "confidence": log_odds.sigmoid().numpy(),
         }
         if self.package.certificate is not None:
@@ -103,11 +106,20 @@ class DeployedAnswerer:
         package, truncated = self.package, 0
         named = QuestionColumns(columns.text, columns.text_pair)
         for table, questions in stream_questions(data, named, package.columns):
+            if not questions:
+                yield beside(table.frame, self.frame([], torch.zeros(0, dtype=torch.float64)))
+                return
             answers = gather(self.models, questions, package.score.dropout_passes, package.seed, cache=False)
             truncated += sum(answer.truncated for answer in answers)
             yield beside(table.frame, self.frame(answers, package.score.log_odds(answers)))
         for warning in truncation_warnings(truncated, "input", package.reading):
             log.warning(warning)
+
+    def evaluate(self, data: Any, columns: Columns, label_map: Any, seed: int, progress: Progress) -> Results:
+        raise InputError(
+            f"evaluate takes a classifier or regressor, and this predictor's task is {TASK}. "
+            "Run answer again, with these questions as --test."
+        )
 
     def save(self, path: str | os.PathLike[str], include_model: bool) -> None:
         save_with_models(

@@ -1,10 +1,5 @@
 """A saved `fuse` predictor at work: on new rows, and on labelled ones."""
 
-import logging
-import os
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,22 +12,22 @@ from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
-from calibrant.data import Columns, group_ids, stream_table
+from calibrant.data import Columns
 from calibrant.decisions import Decisions
 from calibrant.decisions.certify import independent_rows
 from calibrant.decisions.drift import LEVEL, two_sample_test
 from calibrant.models import Model, is_tensor_data
 from calibrant.storage.fuse import FusionPackage
 from calibrant.storage.package import ModelReference
-from calibrant.workflows.frames import beside, prediction_frame
+from calibrant.workflows.encoding import Cost, Encoder
+from calibrant.workflows.frames import prediction_frame
 from calibrant.workflows.fuse_reading import Featuriser, open_rows
-from calibrant.workflows.fuse_results import ClassScorer, described
+from calibrant.workflows.fuse_results import ClassScorer
 from calibrant.workflows.predict import LoadOptions
 from calibrant.workflows.reading import Labels, Split
-from calibrant.workflows.references import reopen, save_with_models, with_adapter
-from calibrant.workflows.results import Results, header, strict
-
-log = logging.getLogger("calibrant")
+from calibrant.workflows.references import reopen, with_adapter
+from calibrant.workflows.results import Results
+from calibrant.workflows.service import TaskService
 
 
 def class_frame(task: Task, prediction: Prediction) -> pd.DataFrame:
@@ -40,12 +35,12 @@ def class_frame(task: Task, prediction: Prediction) -> pd.DataFrame:
     return prediction_frame(task, prediction, decisions)
 
 
-@dataclass(frozen=True)
-class DeployedFusion:
-    """A package with its model open, if it has one."""
+class DeployedFusion(TaskService[FusionPackage, Tensor]):
+    """A package with its model open, if it has one. A pass gives the scaled features."""
 
-    package: FusionPackage
-    model: Model | None
+    def __init__(self, package: FusionPackage, model: Model | None) -> None:
+        super().__init__(package, Encoder(package.task, () if model is None else (model,)))
+        self._featuriser = Featuriser(package.task, model, package.features, package.columns)
 
     @staticmethod
     def open(package: FusionPackage, folder: Path, options: LoadOptions) -> "DeployedFusion":
@@ -68,99 +63,55 @@ class DeployedFusion:
             raise InputError(
                 f"{folder} was fitted on a table of numbers, so it takes no model. Leave it out."
             )
-        if options.adapter is not None and not any(model.adapter_fingerprint for model in package.models):
-            raise InputError(f"{folder} was fitted without an adapter. Leave --adapter out.")
         models = reopen(package.models, folder, options.model, options.member, opener)
         return DeployedFusion(package, models[0] if models else None)
 
     @property
-    def method(self) -> str:
-        return self.package.method
+    def _input_columns(self) -> list[str | None]:
+        return [self.package.columns.text, *self.package.features]
 
-    @property
-    def task(self) -> str:
-        return self.package.task.kind
+    def _holds_arrays(self, data: Any) -> bool:
+        return is_tensor_data(data)
 
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return self.package.task.labels
-
-    @property
-    def _featuriser(self) -> Featuriser:
-        return Featuriser(self.package.task, self.model, self.package.features, self.package.columns)
-
-    def _read(self, data: Any, name: str, columns: Columns, labels: Labels) -> Split:
-        opened = open_rows(data, name, labels, has_model=self.model is not None, names=self.package.features)
-        return self._featuriser.read(opened, name, columns, labels)
-
-    def _predict(self, features: Tensor) -> Prediction:
-        return self.package.classifier.predict(self.package.scaling(features))
-
-    def frames(self, data: Any, columns: Columns) -> Iterator[pd.DataFrame]:
-        featuriser, task = self._featuriser, self.package.task
-        if is_tensor_data(data):
-            features, _ = featuriser.features(self._read(data, "input", columns, "none"), cache=False)
-            yield class_frame(task, self._predict(features))
-            return
-        truncated, warned = 0, False
-        for table in stream_table(data, "input"):
-            split = featuriser.read(table, "input", columns, "none")
-            columns = split.rows.columns  # Later chunks are read as the first was.
-            for warning in () if warned else split.rows.warnings:
-                log.warning(warning)
-                warned = True
-            features, cost = featuriser.features(split, cache=False)
-            truncated += cost.truncated
-            yield beside(table.frame, class_frame(task, self._predict(features)))
-        for warning in featuriser.truncation_warning("input", truncated):
-            log.warning(warning)
-
-    def save(self, path: str | os.PathLike[str], include_model: bool) -> None:
-        models = () if self.model is None else (self.model,)
-        save_with_models(path, models, include_model, lambda found: replace(self.package, models=found))
-
-    def evaluate(self, data: Any, columns: Columns, label_map: Any, seed: int, progress: Progress) -> Results:
-        """Test the rows for drift, and score the predictor on them if they have gold labels."""
+    def _read(self, data: Any, name: str, columns: Columns, labels: Labels, label_map: Any = None) -> Split:
         if label_map is not None:
             raise InputError("A predictor from fuse takes no --label-map. Give rows with its own labels.")
-        start, package = time.perf_counter(), self.package
-        split = self._read(data, "test", columns, "optional")
-        features, cost = self._featuriser.features(split, progress=progress)
-        seconds, prediction = time.perf_counter() - start, self._predict(features)
-        groups = torch.from_numpy(group_ids(split.ids(), split.rows.groups))
-        drift = self._drift(features[independent_rows(len(split), groups, seed)]) | {"rows": len(split)}
-        entry: Results = {"status": "ok", "reason": None, "passes": len(package.models)}
-        results: Results = header("evaluate", seed) | {
-            "task": self.task,
-            "labels": self.labels,
-            "model": None if self.model is None else self.model.name,
-            "selected": self.method,
-            "notes": [],
-            "splits": {"test": described(split, cost.truncated)},
-            "methods": {self.method: entry},
-            "drift": drift,
-            "verdict": f"{drift['statement']} With no labels, the predictor's accuracy is unknown.",
-            "warnings": [*split.rows.warnings, *self._featuriser.truncation_warning("test", cost.truncated)],
-        }
-        if split.rows.targets is not None:
-            targets = torch.tensor(split.rows.targets)
-            scorer = ClassScorer(package.task, targets, groups=groups, seed=seed)
-            entry["metrics"] = {"test": (scores := scorer.score(prediction).estimates)}
-            results["splits"]["test"]["base_rate_nll"] = scorer.base_rate_nll
-            results["reliability"] = {
-                "test": {self.method: metrics.reliability(package.task, prediction, targets)}
-            }
-            results["verdict"] = (
-                f"{drift['statement']} With {self.method}, accuracy is {scores['accuracy']['value']:.1%}, "
-                f"NLL {scores['nll']['value']:.4f} and calibration error {scores['ece']['value']:.1%}."
-            )
-            results["warnings"] += scorer.base_rate_warning(self.method, scores)
-        results["seconds"] = {"encode": seconds, "fit": 0.0, "total": time.perf_counter() - start}
-        return strict(results)
+        opened = open_rows(
+            data, name, labels, has_model=bool(self.package.models), names=self.package.features
+        )
+        return self._featuriser.read(opened, name, columns, labels)
 
-    def _drift(self, features: Tensor) -> Results:
-        values = self.package.scaling(features).norm(dim=1)
-        distance, p_value = two_sample_test(self.package.usual, values, only_larger=False)
+    def _pass(self, split: Split, *, cache: bool, progress: Progress) -> tuple[Tensor, Cost]:
+        features, cost = self._featuriser.features(split, cache=cache, progress=progress)
+        return self.package.scaling(features), cost
+
+    def _stand_in(self) -> Tensor:
+        return torch.zeros_like(self.package.scaling.centre, dtype=torch.float64)[None]
+
+    def _frame(self, found: Tensor) -> pd.DataFrame:
+        return class_frame(self.package.task, self.package.classifier.predict(found))
+
+    def _assess(self, results: Results, split: Split, found: Tensor, groups: Tensor) -> None:
+        task, seed = self.package.task, results["seed"]
+        drift = self._drift(found[independent_rows(len(split), groups, seed)]) | {"rows": len(split)}
+        entry: Results = {"status": "ok", "reason": None, "passes": len(self.package.models)}
+        results |= {"methods": {self.method: entry}, "drift": drift}
+        if split.rows.targets is None:
+            results["verdict"] = f"{drift['statement']} With no labels, the predictor's accuracy is unknown."
+            return
+        targets, prediction = torch.tensor(split.rows.targets), self.package.classifier.predict(found)
+        scorer = ClassScorer(task, targets, groups=groups, seed=seed)
+        entry["metrics"] = {"test": (scores := scorer.score(prediction).estimates)}
+        results["splits"]["test"]["base_rate_nll"] = scorer.base_rate_nll
+        results["reliability"] = {"test": {self.method: metrics.reliability(task, prediction, targets)}}
+        results["verdict"] = (
+            f"{drift['statement']} With {self.method}, accuracy is {scores['accuracy']['value']:.1%}, "
+            f"NLL {scores['nll']['value']:.4f} and calibration error {scores['ece']['value']:.1%}."
+        )
+        results["warnings"] = scorer.base_rate_warning(self.method, scores)
+
+    def _drift(self, scaled: Tensor) -> Results:
+        distance, p_value = two_sample_test(self.package.usual, scaled.norm(dim=1), only_larger=False)
         shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
         finding = "differ from" if p_value <= LEVEL else "show no drift from"
         return {

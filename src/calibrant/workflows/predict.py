@@ -1,45 +1,30 @@
 """A saved predictor at work."""
 
-import logging
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Progress, no_progress
-from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
-from calibrant.data import Columns, stream_table
-from calibrant.models import Model, open_model
+from calibrant.core.prompt import prompt_of
+from calibrant.data import Columns, Rows, read_label_map
+from calibrant.models import Model, TextInputs, open_model
 from calibrant.models.processes import ALONE, Processes
 from calibrant.storage.package import ModelReference, Package
 from calibrant.workflows.encoding import Cost, Encoder
-from calibrant.workflows.frames import beside, prediction_frame
-from calibrant.workflows.reading import Reader, Split
-from calibrant.workflows.references import following, reopen, save_with_models, with_adapter
+from calibrant.workflows.evaluate import assess_package
+from calibrant.workflows.frames import prediction_frame
+from calibrant.workflows.reading import Labels, Reader, Split, check_takes_text
+from calibrant.workflows.references import following, reopen, with_adapter
+from calibrant.workflows.results import Results
+from calibrant.workflows.service import TaskService
 
-log = logging.getLogger("calibrant")
-
-
-class Service(Protocol):
-    """What the public `Predictor` needs from any kind of saved predictor."""
-
-    @property
-    def method(self) -> str: ...
-
-    @property
-    def task(self) -> str: ...
-
-    @property
-    def labels(self) -> tuple[str, ...]: ...
-
-    def frames(self, data: Any, columns: Columns) -> Iterator[pd.DataFrame]:
-        """The input's rows with their predictions, a chunk at a time."""
-
-    def save(self, path: str | os.PathLike[str], include_model: bool) -> None: ...
+Found = tuple[Encoded, Prediction]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,19 +37,16 @@ class LoadOptions:
     trust_remote_code: bool = False
 
 
-@dataclass(frozen=True)
-class Deployed:
+class Deployed(TaskService[Package, Found]):
     """A package with its models open."""
 
-    package: Package
-    encoder: Encoder
-    processes: Processes = ALONE
+    def __init__(self, package: Package, encoder: Encoder, processes: Processes = ALONE) -> None:
+        super().__init__(package, encoder)
+        self.processes = processes
 
     @staticmethod
     def open(package: Package, folder: Path, options: LoadOptions) -> "Deployed":
         references, opened = package.models, list[Model]()
-        if options.adapter is not None and not (references and references[0].adapter_fingerprint):
-            raise InputError(f"{folder} was fitted without an adapter. Leave --adapter out.")
 
         def opener(source: Any, reference: ModelReference) -> Model:
             adapter, flag = (None, "--member") if opened else (options.adapter, "--adapter")
@@ -87,18 +69,6 @@ class Deployed:
 
         models = reopen(following(references, options.model), folder, options.model, options.member, opener)
         return Deployed(package, Encoder(package.task, models))
-
-    @property
-    def method(self) -> str:
-        return self.package.method
-
-    @property
-    def task(self) -> str:
-        return self.package.task.name
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        return self.package.task.labels
 
     @property
     def layers(self) -> list[str]:
@@ -126,27 +96,27 @@ class Deployed:
     def frame(self, encoded: Encoded, prediction: Prediction) -> pd.DataFrame:
         return prediction_frame(self.package.task, prediction, self.package.policy.apply(encoded, prediction))
 
-    def frames(self, data: Any, columns: Columns) -> Iterator[pd.DataFrame]:
-        reader, task = self.reader(columns), self.package.task
-        if reader.holds_arrays(data):
-            yield self.frame(*self.run(reader.split(data, "input", task, "none"))[:2])
-            return
-        truncated, warned = 0, False
-        for number, table in enumerate(stream_table(data, "input")):
-            split = reader.read(table, "input", task, "none")
-            if number == 0:  # Later chunks are read as the first was.
-                reader = replace(reader, columns=split.rows.columns)
-                log.info(split.rows.note)
-            for warning in () if warned else split.rows.warnings:
-                log.warning(warning)
-                warned = True
-            encoded, prediction, cost = self.run(split)
-            truncated += cost.truncated
-            yield beside(table.frame, self.frame(encoded, prediction))
-        for warning in self.encoder.truncation_warning("input", truncated):
-            log.warning(warning)
+    def _holds_arrays(self, data: Any) -> bool:
+        return self.reader(Columns()).holds_arrays(data)
 
-    def save(self, path: str | os.PathLike[str], include_model: bool) -> None:
-        save_with_models(
-            path, self.encoder.models, include_model, lambda models: replace(self.package, models=models)
-        )
+    def _read(self, data: Any, name: str, columns: Columns, labels: Labels, label_map: Any = None) -> Split:
+        coarse = None if label_map is None else read_label_map(label_map, self.package.task)
+        return self.reader(columns).split(data, name, self.package.task, labels, coarse)
+
+    def _pass(self, split: Split, *, cache: bool, progress: Progress) -> tuple[Found, Cost]:
+        encoded, prediction, cost = self.run(split, cache=cache, progress=progress)
+        return (encoded, prediction), cost
+
+    def _stand_in(self) -> Found:
+        task, model = self.package.task, self.encoder.model
+        if model is None:
+            return self.run(Split("input", Rows(scores=np.zeros((1, task.width))), None))[:2]
+        check_takes_text(model, "The input")
+        text = prompt_of("Is it?", ["no", "yes"], task.labels) if task.options else "A text."
+        return self.run(Split("input", Rows(), TextInputs([text])))[:2]
+
+    def _frame(self, found: Found) -> pd.DataFrame:
+        return self.frame(*found)
+
+    def _assess(self, results: Results, split: Split, found: Found, groups: Tensor) -> None:
+        assess_package(results, self.package, replace(found[0], groups=groups), found[1], split.rows.coarse)

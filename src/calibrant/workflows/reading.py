@@ -19,6 +19,8 @@ from calibrant.models import Model, TextInputs, is_tensor_data, tensor_rows
 
 Labels = Literal["required", "optional", "none"]
 _COLUMNS = (list, np.ndarray, torch.Tensor, pd.Series)
+# To inspect a model with, before the task says which column holds the labels.
+_SAMPLE_TEXTS = ["This is a short text.", "And this one is a little longer, so that one is padded."]
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,8 @@ class Reader:
         return pair or isinstance(source, np.ndarray | torch.Tensor)
 
     def open(self, source: Any, name: str, labels: Labels) -> Table | Arrays:
+        if isinstance(source, Table):
+            return source
         source = _joined(source, name, has_texts=self.scores is None)
         if not self.holds_arrays(source):
             return tables.read_table(source, name)
@@ -97,7 +101,9 @@ class Reader:
     ) -> Task:
         """The task, from the model's outputs and this split's labels."""
         if self.model is not None:
-            sample = opened.inputs if isinstance(opened, Arrays) else self._sample(opened)
+            if isinstance(opened, Table):
+                check_takes_text(self.model, opened.name)
+            sample = opened.inputs if isinstance(opened, Arrays) else TextInputs(_SAMPLE_TEXTS)
             assert sample is not None
             self.model.inspect(sample)
             outputs = self.model.outputs
@@ -112,25 +118,11 @@ class Reader:
             return tables.infer_array_task(opened.labels, outputs=outputs, names=names, declared=declared)
         return tables.infer_task(opened, self.columns, outputs=outputs, names=names, declared=declared)
 
-    def _sample(self, table: Table) -> Inputs:
-        """Texts to inspect the model with, before the task says which column holds the labels."""
-        self._check_takes_text(table)
-        return TextInputs(
-            ["This is a short text.", "And this one is a little longer, so that one is padded."]
-        )
-
-    def _check_takes_text(self, table: Table) -> None:
-        if self.model is not None and not self.model.takes_text:
-            raise InputError(
-                f"{table.name} is a table, but {self.model.name} takes tensors. From Python, pass (inputs, labels) "
-                "or a DataLoader."
-            )
-
     def read(
         self, opened: Table | Arrays, name: str, task: Task, labels: Labels, label_map: LabelMap | None = None
     ) -> Split:
         if isinstance(opened, Table):
-            self._check_takes_text(opened)
+            check_takes_text(self.model, opened.name)
             rows = tables.read_rows(
                 opened,
                 task,
@@ -164,6 +156,14 @@ class Reader:
         self, source: Any, name: str, task: Task, labels: Labels, label_map: LabelMap | None = None
     ) -> Split:
         return self.read(self.open(source, name, labels), name, task, labels, label_map)
+
+
+def check_takes_text(model: Model | None, table: str) -> None:
+    if model is not None and not model.takes_text:
+        raise InputError(
+            f"{table} is a table, but {model.name} takes tensors. From Python, pass (inputs, labels) "
+            "or a DataLoader."
+        )
 
 
 def _joined(source: Any, name: str, *, has_texts: bool) -> Any:
