@@ -94,5 +94,5 @@ def test_what_has_no_graph_is_refused_and_nothing_is_written(name, message, tmp_
 
 def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(calibrant.InputError, match=r"pip install 'calibrant\[onnx\]'"):
+    with pytest.raises(calibrant.InputError, match=r'-m pip install "calibrant\[onnx\]"'):
         calibrant.export(tmp_path, onnx=tmp_path / "graph.onnx")

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from calibrant.core.errors import InputError
+from calibrant.core.errors import InputError, missing_extra
 
 Tensors = Mapping[str, Tensor]
 TOLERANCE = 1e-4
@@ -19,7 +19,7 @@ _MOST_BYTES = 2**31 - 2**24  # of one protocol buffer
 
 def check_installed() -> None:
     if not all(importlib.util.find_spec(name) for name in ("onnx", "onnxruntime", "onnxscript")):
-        raise InputError("Exporting needs the onnx extra: pip install 'calibrant[onnx]'.")
+        raise missing_extra("Exporting", "onnx")
 
 
 class _Function(nn.Module):
