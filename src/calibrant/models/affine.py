@@ -83,7 +83,7 @@ class AffineLayers:
             logits = self._network.logits(batch, differentiable=True)
 
         def by_layer(parts: Sequence[Tensor], side: int) -> list[Tensor]:
-            found = [[torch.zeros(len(batch), 0, w.shape[side], dtype=dtype)] for w in self.weights()]
+            found = [[torch.zeros(len(batch), 0, _shape(layer)[side], dtype=dtype)] for layer in self.layers]
             for (index, _, _), part in zip(calls, parts, strict=True):
                 found[index].append(part.reshape(len(batch), -1, part.shape[-1]))
             return [torch.cat(pieces, 1) for pieces in found]
@@ -108,6 +108,10 @@ def _supported(part: nn.Module) -> bool:
     if type(part) is nn.Conv2d:
         return part.groups == 1 and part.padding_mode == "zeros" and not isinstance(part.padding, str)
     return type(part) is nn.Linear
+
+
+def _shape(layer: Layer) -> tuple[int, int]:
+    return len(layer.weight), layer.weight[0].numel() + (layer.bias is not None)
 
 
 def _patches(layer: Layer, inputs: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.likelihood import Likelihood
+from calibrant.methods.gauss_newton import add_squared_gradients, hessian_root_product
 from calibrant.methods.posterior.curvature import Curvature, Diagonal, fit_curvature, gram, kronecker
 from calibrant.methods.posterior.energy import head_logits
 from calibrant.models.affine import AffineLayers
@@ -75,15 +76,11 @@ def network_subject(
     assert train.inputs is not None
     for _, batch in network.batches(train.inputs):
         trace = network.trace(batch)
-        logits, widen = (
-            narrow(trace.logits),
-            narrow(torch.eye(trace.logits.shape[1], dtype=trace.logits.dtype)).T,
-        )
-        values, axes = torch.linalg.eigh(likelihood.hessian_product(logits[:, None], torch.eye(len(widen))))
-        for column in (axes * values.clamp_min(0).sqrt()[:, None]).unbind(2):
+        logits, widen = narrow(trace.logits), narrow(torch.eye(trace.logits.shape[1]).to(trace.logits)).T
+        for column in hessian_root_product(likelihood, logits, torch.eye(len(widen)).to(logits)[:, None]):
             for index, (g, a) in enumerate(zip(trace.backward(column @ widen), trace.inputs, strict=True)):
                 outputs[index] += gram(g.flatten(0, 1))
-                diagonals[index] += _squared_gradients(g, a)
+                add_squared_gradients(diagonals[index], g, a)
         for index, a in enumerate(trace.inputs):
             inputs[index] += gram(a.flatten(0, 1))
             positions[index] += a.shape[0] * a.shape[1]
@@ -100,11 +97,3 @@ def network_subject(
         for g, a, count, w in zip(outputs, inputs, positions, weights, strict=True)
     ]
     return Subject(weights, _structures([Diagonal(layer) for layer in diagonals], list(factors)), forward_on)
-
-
-def _squared_gradients(g: Tensor, a: Tensor) -> Tensor:
-    """Σ over rows of each row's squared weight gradient, (Σ over positions of g aᵀ)²."""
-    if a.shape[1] == 1:
-        return g[:, 0].square().T @ a[:, 0].square()
-    parts = zip(g.split(32), a.split(32), strict=True)
-    return torch.stack([(left.mT @ right).square().sum(0) for left, right in parts]).sum(0)

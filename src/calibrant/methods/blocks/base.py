@@ -9,13 +9,13 @@ import torch
 
 from calibrant.core.encoded import Encoded, Inputs, Runner
 from calibrant.core.errors import InputError, NotApplicable
-from calibrant.core.likelihood import Likelihood
 from calibrant.core.method import Method, Problem
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.methods.blocks import brought, laplace
 from calibrant.methods.blocks.layers import linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.survey import Survey, survey, top_layers
+from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.models.interior import Interior
 
 _BLOCKS = 2
@@ -131,14 +131,6 @@ class BlockMethod(Method):
             {"curvature": structure, "curvature_rows": used, "prior_precision": precision},
             (_ON_VAL,) if problem.train is None else (),
         )
-
-
-def label_free_likelihood(problem: Problem) -> Likelihood:
-    """With no train split no label may be read, so a regressor's noise is taken from its outputs' own spread."""
-    if problem.train is not None:
-        return problem.likelihood
-    outputs = problem.val.logits
-    return problem.likelihood.fitted(outputs.mean(0).expand_as(outputs), outputs)
 
 
 def pilot(problem: Problem, posteriors: tuple[LayerPosterior, ...]) -> tuple[Encoded, float]:

@@ -16,13 +16,13 @@ from calibrant.core.errors import NotApplicable
 from calibrant.core.likelihood import Likelihood
 from calibrant.methods.blocks.layers import Layer
 from calibrant.methods.blocks.posterior import LayerPosterior
+from calibrant.methods.gauss_newton import add_squared_gradients, hessian_root_product
 from calibrant.methods.posterior.curvature import MEMORY_GIB, kronecker, needed_gib
 from calibrant.methods.posterior.landscape import best_precision
 from calibrant.models.batching import Batch
 from calibrant.models.interior import Interior
 
 _WIDEST_EXACT = 4  # logits; each costs a backward pass
-_VALUES_AT_ONCE = 2**20
 
 
 class DiagonalSum:
@@ -32,17 +32,7 @@ class DiagonalSum:
         self.total = like.new_zeros(outputs, inputs)
 
     def add(self, gradient: Tensor, design: Tensor) -> None:
-        """Both are (rows, tokens, size)."""
-        if (read := gradient.any(-1)).sum(1).max() <= 1:
-            self.total.addmm_(gradient[read].square().T, design[read].square())
-            return
-        rows = max(1, _VALUES_AT_ONCE // self.total.numel())
-        for g, x in zip(gradient.split(rows), design.split(rows), strict=True):
-            each = g.mT @ x
-            if rows == 1:
-                self.total.addcmul_(each[0], each[0])
-            else:
-                self.total += each.square_().sum(0)
+        add_squared_gradients(self.total, gradient, design)
 
     def decompose(self) -> tuple[Tensor, Tensor | None, Tensor | None]:
         return self.total.cpu(), None, None
@@ -59,7 +49,7 @@ class KroneckerSum:
 
     def add(self, gradient: Tensor, design: Tensor) -> None:
         sizes = torch.linalg.vector_norm(gradient, dim=-1)
-        g, x = gradient[sizes > 0], design[sizes > 0] * sizes[sizes > 0, None]
+        g, x = gradient[sizes > 0], design[sizes > 0] * sizes[sizes > 0][:, None]
         self.outputs.addmm_(g.T, g)
         self.inputs.addmm_(x.T, x)
 
@@ -136,16 +126,12 @@ def _gradients(
 def _directions(likelihood: Likelihood, logits: Tensor, signs: Tensor) -> Tensor:
     """Vectors u = Lε, where LLᵀ = Λ: one for each column of L if there are few, and else one of random signs.
 
-    For a softmax L = diag(√p) − p√pᵀ. Labels drawn from the model would do too, but a confident model
-    nearly always draws its own answer, which leaves a few rows to say everything.
+    Labels drawn from the model would do too, but a confident model nearly always draws its own answer, which
+    leaves a few rows to say everything.
     """
     width = logits.shape[1]
-    noise = (torch.eye(width)[:, None] if width <= _WIDEST_EXACT else signs[None]).to(logits)
-    if not likelihood.coupled:
-        return likelihood.hessian_diagonal(logits).sqrt() * noise
-    probs = likelihood.link(logits)
-    weighted = probs.sqrt() * noise
-    return weighted - probs * weighted.sum(-1, keepdim=True)
+    noise = torch.eye(width)[:, None] if width <= _WIDEST_EXACT else signs[None]
+    return hessian_root_product(likelihood, logits, noise.to(logits))
 
 
 def evidence_precision(eigenvalues: list[Tensor], outputs: Mapping[Layer, Tensor]) -> float:

@@ -14,10 +14,11 @@ from torch.nn import functional as F
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.method import Fit, Problem, Tuner
 from calibrant.core.settings import check_count
-from calibrant.methods.blocks.base import BlockMethod, label_free_likelihood, pilot
+from calibrant.methods.blocks.base import BlockMethod, pilot
 from calibrant.methods.blocks.layers import Layer, linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.scale import unit_scale
+from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.scaling.temperature import temperature_on
 from calibrant.methods.sharpness import Candidate, Redrawn, tune_sharpness
 from calibrant.models.interior import replacing_forward

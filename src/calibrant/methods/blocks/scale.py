@@ -45,6 +45,5 @@ def fit_scales(
         bounds=[(_LEAST, _MOST), (-_REACH, sharpest)],
         options={"ftol": 1e-8, "eps": 1e-6, "maxiter": 40},
     )
-    return scales(
-        min((best.x, np.array([_LEAST, 0.0])), key=objective)
-    )  # The second is all but a temperature.
+    nearly_a_temperature = np.array([_LEAST, 0.0])
+    return scales(min((best.x, nearly_a_temperature), key=objective))

@@ -11,11 +11,12 @@ from calibrant.core.encoded import Encoded, Inputs, Runner
 from calibrant.core.method import Fit, Problem, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.core.settings import check_choice, check_count
-from calibrant.methods.blocks.base import BlockMethod, label_free_likelihood, pilot
+from calibrant.methods.blocks.base import BlockMethod, pilot
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.propagation import Propagation
 from calibrant.methods.blocks.scale import fit_scales, unit_scale
 from calibrant.methods.blocks.survey import Survey
+from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.posterior.predictors import NOISE_DRAWS
 from calibrant.methods.scaling.temperature import temperature_on
 from calibrant.methods.sharpness import Sharpened, antithetic_normal

@@ -10,6 +10,7 @@ from torch import Tensor
 from calibrant.core.encoded import Inputs
 from calibrant.core.likelihood import Likelihood
 from calibrant.core.records import Record
+from calibrant.methods.gauss_newton import hessian_root_product
 from calibrant.methods.lora.gradients import Trace
 from calibrant.methods.lora.noise import fixed_normal
 from calibrant.models.interior import Interior
@@ -93,21 +94,14 @@ def _factor(wide: _Moment, narrow: _Moment, kept: int, positions: int) -> Adapte
 
 
 def _probes(likelihood: Likelihood, logits: Tensor, rows: Tensor, seed: int) -> Tensor:
-    """Directions v, (probes, rows, width), with Σ vvᵀ = Λ, the loss's Hessian in the logits, or that on average.
-
-    For a softmax, Λ = SSᵀ with S = diag(√p) − p√pᵀ.
-    """
+    """Directions v, (probes, rows, width), with Σ vvᵀ = Λ, the loss's Hessian in the logits, or that on average."""
     width = logits.shape[1]
     if width <= PROBES:
         units = torch.eye(width, dtype=logits.dtype)[:, None]
     else:
         signs = [fixed_normal(f"probe/{seed}/{row}", (PROBES, width), logits).sign() for row in rows.tolist()]
         units = torch.stack(signs, 1) / math.sqrt(PROBES)
-    if not likelihood.coupled:
-        return likelihood.hessian_diagonal(logits).sqrt() * units
-    probs = likelihood.link(logits)
-    scaled = probs.sqrt() * units
-    return scaled - probs * scaled.sum(-1, keepdim=True)
+    return hessian_root_product(likelihood, logits, units)
 
 
 def covariances(

@@ -12,6 +12,7 @@ from calibrant.core.likelihood import Gaussian, Likelihood
 from calibrant.core.method import Fit, Problem, SharedWork, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.core.settings import check_count, check_flag, check_number
+from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.lora.base import AdapterMethod
 from calibrant.methods.lora.curvature import AdapterFactor, covariances, evidence_prior, fit_factors
 from calibrant.methods.sharpness import Candidate, Sharpened, antithetic_normal, tune_sharpness
@@ -140,8 +141,5 @@ def _with_train(problem: Problem) -> Problem:
     """
     if problem.train is not None:
         return problem
-    logits = problem.val.logits
-    likelihood = problem.likelihood.fitted(logits.mean(0), logits)
-    return replace(
-        problem, likelihood=likelihood, train=replace(problem.val, targets=None), shared=SharedWork()
-    )
+    train = replace(problem.val, targets=None)
+    return replace(problem, likelihood=label_free_likelihood(problem), train=train, shared=SharedWork())
