@@ -12,9 +12,12 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.pytorch_utils import Conv1D
 
 from calibrant.core.encoded import with_intercept
+from calibrant.methods.blocks.graph import EVERY
 from calibrant.methods.blocks.layers import linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
+from calibrant.methods.blocks.propagation import rules_of
 from calibrant.methods.blocks.rules import LinearRule, normalised
+from calibrant.methods.blocks.tracer import Tracer
 from tests.blocks.support import (
     agrees_with_draws,
     dense_covariance,
@@ -40,6 +43,14 @@ class After(nn.Module):
 
     def forward(self, x):
         return self.function(self.a(x), self.b(x))
+
+
+def test_a_scalar_on_the_cpu_may_multiply_values_on_another_device():
+    module = nn.Linear(4, 6, device="meta")
+    tracer = Tracer(module, rules_of(module, posteriors_of(module)), {module}, settle=False)
+    with torch.no_grad(), tracer.tracing():
+        output = module(torch.ones(5, 4, device="meta")) * torch.tensor(0.5)
+    assert tracer.node_of(output).spread(EVERY).is_meta
 
 
 def weight_draws(layer, posterior, generator, count=DRAWS):

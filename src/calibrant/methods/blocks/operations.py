@@ -141,7 +141,9 @@ def _join(call: Call, node_of: NodeOf) -> Node:
 
 
 def _pointwise(call: Call, result: Tensor, node_of: NodeOf) -> Node:
-    operands, shape, again = call.operands(), result.shape, call.with_operands()
+    # A tensor with no dimensions may be on the CPU whatever the model's device, but not once it is expanded.
+    operands = [operand.to(result.device) for operand in call.operands()]
+    shape, again = result.shape, call.with_operands()
     nodes = {place: node for place, operand in enumerate(operands) if (node := node_of(operand))}
     for place, node in nodes.items():
         if operands[place].shape != shape:
