@@ -38,7 +38,7 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
     elif model.head is None:
         raise InputError(f"{model.head_problem} Use --weights all.")
     fresh = _certifiable_rows(checked)
-    setup = encode(checked, progress)
+    setup, fit_start = encode(checked, progress), time.perf_counter()
     subject, generator = _subject(setup, weights), setup.problem.generator()
     benches: dict[str, Bench] = {
         name: Bench(task, subject, setup.parts[name]) for name in ("val", "test") if name in setup.parts
@@ -46,9 +46,8 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
 
     variance = evidence_variance(subject)
     settings, sweep = grid(subject, variance), list[Results]()
-    noise = list(
-        standard_noise(subject, draws, generator)
-    )  # the same for every setting, so curves are smooth
+    # Every setting gets the same noise, so that the curves are smooth.
+    noise = list(standard_noise(subject, draws, generator))
     for done, setting in enumerate(settings, 1):
         scores = {name: bench.run(setting, noise) for name, bench in benches.items()}
         sweep.append(asdict(setting) | {"kl": setting.divergence(subject)} | scores.pop("val") | scores)
@@ -80,8 +79,9 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
         ),
         "notes": [split.rows.note for split in checked.splits.values()],
         "warnings": setup.warnings + repeats_warning(checked.splits["val"].ids()),
-        "seconds": {"encode": setup.seconds, "total": time.perf_counter() - start},
     }
+    end = time.perf_counter()
+    results["seconds"] = {"encode": setup.seconds, "fit": end - fit_start, "total": end - start}
     return strict(results)
 
 

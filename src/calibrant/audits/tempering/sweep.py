@@ -15,6 +15,7 @@ from calibrant.core.encoded import Encoded
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
+from calibrant.metrics.calibration import BINS
 
 TEMPERINGS = tuple(10.0**power for power in range(-2, 7))
 PRIOR_SCALES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)
@@ -39,17 +40,14 @@ class Bench:
 
     def __post_init__(self) -> None:
         self.likelihood, self.forward = likelihood_of(self.task), self.subject.forward_on(self.rows)
+        self.scorer = metrics.Scorer(self.task, self.rows.y, resamples=0)
 
-    def score(self, probs: Tensor) -> dict[str, float]:
+    def score(self, probs: Tensor) -> dict[str, Any]:
         prediction = Prediction(probs.double(), probs.new_zeros(len(probs)))
-        bins = metrics.reliability(self.task, prediction, self.rows.y)
-        gaps = (
-            n * abs(p - o) for n, p, o in zip(bins["count"], bins["predicted"], bins["observed"], strict=True)
-        )
         return {
             "error": 1 - metrics.correct(self.task, prediction, self.rows.y).double().mean().item(),
             "nll": self.likelihood.nll(prediction, self.rows.y).mean().item(),
-            "ece": sum(gaps) / sum(bins["count"]),
+            "ece": self.scorer.binned_ece(prediction, BINS)["value"],
         }
 
     def wrong(self, logits: Tensor) -> Tensor:
