@@ -6,40 +6,12 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
-from transformers import PreTrainedModel
-from transformers.modeling_outputs import SequenceClassifierOutput
 
 from calibrant.core.errors import InputError
 from calibrant.models import huggingface
 from calibrant.models.model import Model
 from calibrant.models.opening import open_model
-from calibrant.models.pooled import HEAD_FILE, PooledClassifier, backbone_loader
-
-
-class MeanPooled(PreTrainedModel):
-    """Its outputs are the backbone's last states, averaged over the real tokens."""
-
-    base_model_prefix = "backbone"
-    _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # The backbone has made its choice.
-
-    def __init__(self, backbone: Any) -> None:
-        super().__init__(backbone.config)
-        self.backbone = backbone
-
-    def get_input_embeddings(self) -> torch.nn.Module:
-        return self.backbone.get_input_embeddings()
-
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
-    ) -> SequenceClassifierOutput:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        states = self.backbone(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
-        real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0)[..., None]
-        return SequenceClassifierOutput(logits=(states.float() * real).sum(1) / real.sum(1).clamp_min(1))
-
-    def save_pretrained(self, folder: Path) -> None:
-        self.backbone.save_pretrained(folder)
+from calibrant.models.pooled import HEAD_FILE, MeanPooled, backbone_loader
 
 
 def open_embedder(
@@ -49,11 +21,7 @@ def open_embedder(
     options["trust_remote_code"] = trust_remote_code
     if not isinstance(model, str | os.PathLike):
         names = [kind.__name__ for kind in type(model).__mro__]
-        if (
-            huggingface.reads_tokens(model)
-            and not isinstance(model, PooledClassifier)
-            and not _classifies(names)
-        ):
+        if huggingface.reads_tokens(model) and not isinstance(model, MeanPooled) and not _classifies(names):
             model = MeanPooled(model.get_encoder() if model.config.is_encoder_decoder else model.base_model)
         return open_model(model, tokenizer=tokenizer, **options)
     source = huggingface.locate(model if isinstance(model, str) else Path(model))
@@ -76,7 +44,7 @@ def _load_headless(source: str, trust_remote_code: bool) -> Any | None:
     if folder.is_dir() and (not whole or (folder / HEAD_FILE).is_file()):
         return None
     with huggingface.quiet(), huggingface.as_input_error(f"the model {source}"), torch.random.fork_rng([]):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        config = huggingface.load_config(source, trust_remote_code=trust_remote_code)
         if _classifies(config.architectures or []):
             return None
         backbone, report = getattr(transformers, backbone_loader(config)).from_pretrained(

@@ -1,6 +1,6 @@
-"""Any text backbone under the emotion study's head: mean pooling, linear, LeakyReLU, dropout, linear.
+"""Any text backbone with its last states averaged, alone or under the emotion study's head.
 
-Its folder is the backbone's own, which loads anywhere, with the head's weights in a file beside it.
+A classifier's folder is the backbone's own, which loads anywhere, with the head's weights in a file beside it.
 """
 
 from collections import OrderedDict
@@ -14,17 +14,47 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
+from calibrant.models.weights import widened
+
 HEAD_FILE = "pooled_head.safetensors"
 _WIDTH, _DROPOUT = 256, 0.2
 
 
-class PooledClassifier(PreTrainedModel):
+class MeanPooled(PreTrainedModel):
+    """Its outputs are the backbone's last states, averaged over the real tokens."""
+
     base_model_prefix = "backbone"
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # The backbone has made its choice.
 
     def __init__(self, backbone: Any) -> None:
         super().__init__(backbone.config)
         self.backbone = backbone
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.backbone.get_input_embeddings()
+
+    def forward(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
+    ) -> SequenceClassifierOutput:
+        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
+        states = self.backbone(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
+        wide = widened(states)  # In half precision, the sum of GPT-2's states overflows.
+        real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0).to(wide.dtype)
+        mean = (wide * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
+        return SequenceClassifierOutput(logits=self._outputs(mean, states.dtype))
+
+    def _outputs(self, mean: Tensor, dtype: torch.dtype) -> Tensor:
+        return mean
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.backbone.save_pretrained(folder)
+
+
+class PooledClassifier(MeanPooled):
+    """The mean state, then linear, LeakyReLU, dropout and linear."""
+
+    def __init__(self, backbone: Any) -> None:
+        super().__init__(backbone)
         config = backbone.config
         size = getattr(config, "word_embed_proj_dim", None) or config.get_text_config().hidden_size
         layers = OrderedDict(
@@ -35,21 +65,11 @@ class PooledClassifier(PreTrainedModel):
         )
         self.head = nn.Sequential(layers).to(backbone.dtype)
 
-    def get_input_embeddings(self) -> nn.Module:
-        return self.backbone.get_input_embeddings()
-
-    def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, token_type_ids: Tensor | None = None
-    ) -> SequenceClassifierOutput:
-        types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
-        states = self.backbone(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
-        if attention_mask is None:
-            return SequenceClassifierOutput(logits=self.head(states.mean(1)))
-        real = (attention_mask != 0).to(states.dtype)[..., None]
-        return SequenceClassifierOutput(logits=self.head((states * real).sum(1) / real.sum(1).clamp_min(1)))
+    def _outputs(self, mean: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.head(mean.to(dtype))
 
     def save_pretrained(self, folder: Path) -> None:
-        self.backbone.save_pretrained(folder)
+        super().save_pretrained(folder)
         weights = {name: value.contiguous() for name, value in self.head.state_dict().items()}
         save_file(weights, Path(folder) / HEAD_FILE)
 
