@@ -44,5 +44,6 @@ def run_all(data, out):
 
 if __name__ == "__main__":
     data, out = map(Path, sys.argv[1:])
-    encoded = run_all(data, out)
+    with mock.patch("torch.distributed.is_mpi_available", return_value=True):
+        encoded = run_all(data, out)
     (out / f"encoded-{os.environ['RANK']}").write_text(str(encoded))

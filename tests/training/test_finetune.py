@@ -10,8 +10,10 @@ from calibrant import InputError
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
 from calibrant.data import Columns, read_rows, read_table
+from calibrant.models.pooled import PooledClassifier
 from calibrant.storage.runs import RunFolder
 from calibrant.training import supervised
+from tests.tiny_models import tiny_module
 from tests.training.samples import logits_of, read_json, rows, weights_of
 
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -75,6 +77,19 @@ def test_a_killed_run_resumes_to_the_same_weights(backbone, tmp_path, kill, opti
     assert {path.name for path in (tmp_path / "cut").iterdir()} == {
         p.name for p in (tmp_path / "whole").iterdir()
     }
+
+
+def test_a_stopped_run_is_no_model_yet_and_goes_on_with_a_smaller_micro_batch(
+    backbone, tmp_path, kill, caplog
+):
+    kill(lambda: finetune(backbone(), tmp_path), 1)
+    with pytest.raises(InputError, match="has not ended"):
+        finetune(tmp_path, tmp_path / "next")
+    with pytest.raises(InputError, match=r"learning rate 0.003, not unset"):
+        finetune(backbone(), tmp_path, learning_rate=None)
+    with caplog.at_level("INFO", "calibrant"):
+        assert finetune(backbone(), tmp_path, micro_batch=8).results["runs"][0]["steps"] == 2
+    assert "after step 1 of 2" in caplog.text
 
 
 def test_a_finished_run_is_neither_repeated_nor_overwritten(backbone, tmp_path):
@@ -212,3 +227,10 @@ def test_one_long_text_does_not_pad_its_micro_batch():
     parts = supervised._without_waste(range(32), lengths)
     assert parts[0] == [0, 3] and sorted(row for part in parts for row in part) == list(range(32))
     assert len(parts) == 2 and supervised._without_waste([1, 2, 4], lengths) == [[1, 2, 4]]
+
+
+def test_a_pooled_head_in_half_precision_averages_large_states():
+    backbone = tiny_module("gpt2").transformer
+    torch.nn.init.constant_(backbone.ln_f.bias, 1000)
+    module, ids = PooledClassifier(backbone.half()).eval(), torch.arange(80)[None] % 50
+    assert module(ids, torch.ones_like(ids)).logits.isfinite().all()

@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState, PartialState
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -87,6 +89,14 @@ def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(tmp_path):
     with pytest.raises(InputError, match=r"diverged at step 1.*--learning-rate"):
         run(job, tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_training_neither_takes_nor_fixes_the_precision_of_the_callers_accelerator(tmp_path, monkeypatch):
+    for state in (AcceleratorState, PartialState):
+        monkeypatch.setattr(state, "_shared_state", {})
+    before = run(Line(), tmp_path / "before")
+    assert Accelerator(mixed_precision="bf16", cpu=True).mixed_precision == "bf16"
+    assert run(Line(), tmp_path / "after").losses == before.losses
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):

@@ -32,10 +32,12 @@ def test_two_processes_give_the_results_of_one(backbone, corpus, tmp_path):
         f"--master-port={port}",
     ]
     loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    settings = {"CALIBRANT_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"}
+    settings["ACCELERATE_MIXED_PRECISION"] = "bf16"  # as `accelerate config` may have left it, to no effect
     done = subprocess.run(
         [sys.executable, "-m", *launch, "-m", "tests.training.commands", tmp_path, two],
         cwd=Path(__file__).parents[2],
-        env=os.environ | loopback | {"CALIBRANT_CACHE": str(tmp_path / "cache"), "OMP_NUM_THREADS": "1"},
+        env=os.environ | loopback | settings,
         capture_output=True,
         text=True,
         timeout=600,

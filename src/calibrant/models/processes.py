@@ -78,7 +78,9 @@ def launched(device: str | None = None) -> Processes:
     if not torch.distributed.is_initialized():
         _group_is_ours = True
         atexit.register(_leave)
-    state = PartialState(cpu=device == "cpu" or not torch.cuda.is_available(), timeout=_PATIENCE)
+    cpu = device == "cpu" or not torch.cuda.is_available()
+    # Accelerate would take MPI if torch was built with it, and each process would then find itself alone.
+    state = PartialState(cpu=cpu, backend="gloo" if cpu else None, timeout=_PATIENCE)
     own = torch.device("cpu") if state.device.type == "cpu" else state.device
     return Processes(state.process_index, state.num_processes, own)
 

@@ -1,5 +1,6 @@
 """Load any Hugging Face text model, under a new head or as a language model."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from calibrant.models import huggingface
 from calibrant.models.adapter_files import is_adapter_folder
 from calibrant.models.pooled import PooledClassifier, backbone_loader
 from calibrant.models.tokenizer import Tokenizer
+from calibrant.training.checkpoint import CHECKPOINT
 
 HEADS = ("standard", "pooled")
 _PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classification"}
@@ -18,22 +20,16 @@ _PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classificati
 
 def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: bool) -> tuple[Any, list[str]]:
     """The model in float32, and the names of its new modules. A head that `source` has is replaced."""
-    options = {"trust_remote_code": trust_remote_code}
-    with huggingface.quiet(), huggingface.as_input_error(f"the model {source}"):
-        config = transformers.AutoConfig.from_pretrained(source, **options)
-        _describe(config, task)
-        loader = backbone_loader(config) if head == "pooled" else "AutoModelForSequenceClassification"
-        module, report = getattr(transformers, loader).from_pretrained(
-            source,
-            config=config,
-            dtype=torch.float32,
-            use_safetensors=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **options,
-        )
+    module: Any
+    module, missing, mismatched = huggingface.load_weights(
+        source,
+        backbone_loader if head == "pooled" else lambda config: "AutoModelForSequenceClassification",
+        lambda config: _describe(config, task),
+        trust_remote_code=trust_remote_code,
+    )
     if not huggingface.reads_tokens(module):
         raise InputError(f"{source} does not read text. Give a text model.")
+    module.float()  # Of a model with several parts, the text part may have gone by a config of its own.
     if head == "pooled":
         module = PooledClassifier(module)
         new = ["head"]
@@ -45,7 +41,7 @@ def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: boo
                 torch.nn.init.normal_(part.weight, std=0.02)
                 if part.bias is not None:
                     torch.nn.init.zeros_(part.bias)
-    absent = sorted([*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])])
+    absent = sorted(missing + mismatched)
     if absent := [key for key in absent if key.split(".")[0] not in new and "pooler" not in key]:
         raise InputError(f"{source} holds no weights that fit {absent[0]}. Check it against its config.json.")
     return module, new
@@ -68,13 +64,23 @@ def open_tokenizer(source: str, *, trust_remote_code: bool = False) -> Tokenizer
         raise InputError(
             f"{source} holds an adapter alone. Give a whole model, such as the --out folder of `finetune --lora`."
         )
+    if (Path(source) / CHECKPOINT).is_file() and not (Path(source) / "config.json").is_file():
+        raise InputError(f"The run in {source} has not ended. Repeat its command to finish it.")
     found = huggingface.load_tokenizer(source, trust_remote_code=trust_remote_code)
     if found is None:
         raise InputError(f"{source} holds no tokenizer. Save one there with its save_pretrained.")
     return Tokenizer(found)
 
 
+def save_tokenizer(tokenizer: Tokenizer, length: int | None, folder: Path) -> None:
+    """It keeps the limit on `length`, so that the model is used as it was trained."""
+    if length is not None:
+        tokenizer.inner.model_max_length = length
+    tokenizer.save(folder)
+
+
 def _describe(config: Any, task: Task) -> None:
+    config.dtype = torch.float32  # which the weights are then loaded in
     config.id2label = dict(enumerate(task.labels))
     config.label2id = {label: index for index, label in enumerate(task.labels)}
     config.problem_type = _PROBLEMS.get(task.kind, "single_label_classification")

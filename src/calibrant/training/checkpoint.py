@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from calibrant.core.errors import InputError
-from calibrant.core.files import atomic
+from calibrant.training.staging import staged
 
 FORMAT = 1
 CHECKPOINT = "checkpoint.safetensors"
@@ -57,16 +57,17 @@ class Checkpoint:
 def write_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
     state = {"format": FORMAT, "settings": checkpoint.settings, "history": asdict(checkpoint.history)}
     tensors = {name: tensor.detach().cpu().contiguous() for name, tensor in checkpoint.tensors.items()}
-    with atomic(path) as temporary:
-        save_file(tensors, temporary, {"calibrant": json.dumps(state)})
+    with staged(path.parent) as staging:
+        save_file(tensors, staging / path.name, {"calibrant": json.dumps(state)})
 
 
-def read_checkpoint(path: Path) -> Checkpoint:
+def read_checkpoint(path: Path, *, with_tensors: bool = True) -> Checkpoint:
     try:
         with safe_open(path, "pt") as stored:
             state = json.loads(stored.metadata()["calibrant"])
             check_format(path, state["format"], FORMAT)
-            tensors = {name: stored.get_tensor(name).clone() for name in stored.keys()}  # noqa: SIM118
+            names = stored.keys() if with_tensors else ()
+            tensors = {name: stored.get_tensor(name).clone() for name in names}
             return Checkpoint(state["settings"], History(**state["history"]), tensors)
     except (OSError, SafetensorError, KeyError, TypeError, json.JSONDecodeError) as error:
         raise InputError(f"The checkpoint {path} is damaged. Delete it to train from the start.") from error
@@ -85,7 +86,8 @@ def check_same_run(folder: Path, stored: Mapping[str, Any], settings: Mapping[st
     for name, value in json.loads(json.dumps(settings)).items():
         if stored.get(name, value) != value:
             what, digest = name.removesuffix("_hash").replace("_", " "), name.endswith("_hash")
-            difference = f"other {what}" if digest else f"{what} {stored[name]}, not {value}"
+            before, now = ("unset" if one is None else one for one in (stored[name], value))
+            difference = f"other {what}" if digest else f"{what} {before}, not {now}"
             raise InputError(
                 f"{folder} holds a run with {difference}. Repeat its settings to resume it, or choose another --out."
             )

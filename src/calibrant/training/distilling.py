@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from calibrant.core.likelihood import Likelihood, likelihood_of
 from calibrant.core.task import Task
-from calibrant.models import batching
 from calibrant.models.batching import TokenRows
 from calibrant.training import vote
 from calibrant.training.learner import Learner
@@ -81,15 +80,10 @@ class Distilling:
         self._task, self._likelihood, self._rule = task, likelihood_of(task), vote.RULES[rule]
         self._material, self._orders, self._machine = material, orders, machine
         self._val, self._examine = val, examine
-        self._epoch = (0, 0), orders[0][0].epoch(0)
 
     def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
-        stage = int(step >= self._orders[0][1])
-        order = self._orders[stage][0]
-        epoch, position = divmod(step - stage * self._orders[0][1], order.steps_per_epoch)
-        if self._epoch[0] != (stage, epoch):
-            self._epoch = (stage, epoch), order.epoch(epoch)
-        return self._epoch[1][position]
+        (unlabelled, steps), (labelled, _) = self._orders
+        return unlabelled.step(step) if step < steps else labelled.step(step - steps)
 
     def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
         material, index = self._material, torch.tensor(items)
@@ -112,12 +106,10 @@ class Distilling:
         return F.softplus(teachers * (1 - 2 * truth[:, None]))
 
     def validate(self) -> dict[str, float]:
-        processes, on_cpu = self._machine.processes, self._machine.device.type == "cpu"
-        plan = list(self._val.plan(batching.CPU_TOKENS if on_cpu else batching.ACCELERATOR_TOKENS))
-        logits = torch.zeros(sum(map(len, plan)), self._task.width)
-        for items in plan[processes.rank :: processes.count]:
+        logits = torch.zeros(len(self._val.columns["input_ids"]), self._task.width)
+        for items in self._machine.share_of(self._val):
             logits[items] = self._logits(self.module, self._val, items).cpu()
-        return self._examine(processes.total(logits))
+        return self._examine(self._machine.processes.total(logits))
 
     def _logits(self, module: nn.Module, rows: TokenRows, items: Sequence[int]) -> Tensor:
         """In float32 whatever the precision, as the votes are."""

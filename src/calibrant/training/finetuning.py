@@ -1,7 +1,6 @@
 """Fine-tune one model, from texts and targets to a folder that `compare` opens."""
 
-import math
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +18,8 @@ from calibrant.models.opening import choose_max_length
 from calibrant.models.options import OptionScorer, PromptTokenizer, load_language_model
 from calibrant.models.provenance import Seen
 from calibrant.models.tokenizer import Tokenizer
-from calibrant.training.backbones import HEADS, load_with_head
-from calibrant.training.learner import ADAPTER, LORA_RANK, Learner
+from calibrant.training.backbones import HEADS, load_with_head, save_tokenizer
+from calibrant.training.learner import ADAPTER, Learner
 from calibrant.training.loop import Schedule, train
 from calibrant.training.machine import Machine
 from calibrant.training.record import Run, finish_run, finished_run
@@ -29,8 +28,6 @@ from calibrant.training.supervised import Labelled, Order, Supervised
 from calibrant.training.variants import VARIANTS, Variant
 
 _WARMUP_SHARE = 0.06
-_CPU_MICRO_BATCH = 16
-_STANDARDISING_ROWS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +36,7 @@ class Recipe:
     head: str = "standard"
     lora: bool = False
     lora_variant: str | None = None
-    lora_rank: int = LORA_RANK
+    lora_rank: int = 8
     lora_blocks: int | None = None
     freeze_embeddings: bool = False
     learning_rate: float | None = None
@@ -70,6 +67,10 @@ class Recipe:
                 f"{self.lora_variant} averages the weights of the later epochs. Give it --epochs 2 or more, "
                 "and no --patience."
             )
+
+    @property
+    def peak_rate(self) -> float:
+        return self.learning_rate or (5e-4 if self.lora else 5e-5)
 
     @property
     def variant(self) -> type[Variant] | None:
@@ -150,12 +151,13 @@ def finetune_member(
             more = recipe.variant.peft_settings() if recipe.variant else {}
             learner.add_lora(recipe.lora_rank, recipe.lora_blocks, **more)
     if recipe.head == "pooled":
-        sample = generator(seed, "sample").permutation(rows)[:_STANDARDISING_ROWS]
-        columns = {name: [column[row] for row in sample] for name, column in train_rows.rows.columns.items()}
-        learner.standardise_states(replace(train_rows.rows, columns=columns), machine.device)
+        learner.standardise_states(
+            train_rows.rows, generator(seed, "sample").permutation(rows), machine.device
+        )
 
     lengths = np.array([len(ids) for ids in train_rows.rows.columns["input_ids"]])
-    order = Order(rows, lengths, recipe.batch_size, _micro_batch(recipe, machine), seed)
+    micro_batch = recipe.micro_batch or machine.micro_batch(recipe.batch_size)
+    order = Order(rows, lengths, recipe.batch_size, micro_batch, seed)
     schedule = _schedule(recipe, order.steps_per_epoch, seed)
     job = Supervised(learner, task, train_rows, val_rows, order, machine)
     with seeded(torch.device("cpu"), seed, "variant"):
@@ -167,8 +169,7 @@ def finetune_member(
         "learning_rate": schedule.learning_rate,
         "planned_steps": schedule.steps,
         "steps_per_epoch": order.steps_per_epoch,
-        "parameters": sum(p.numel() for p in learner.module.parameters()),
-        "trained_parameters": sum(p.numel() for p in learner.module.parameters() if p.requires_grad),
+        **learner.describe(),
         "max_length": length,
         "truncated": train_rows.rows.truncated + val_rows.rows.truncated,
     }
@@ -179,9 +180,7 @@ def finetune_member(
         learner.save(staging)
         if posterior is not None:
             posterior.write(staging / ADAPTER)
-        if length is not None:
-            tokenizer.inner.model_max_length = length  # so that the model is used as it was trained
-        tokenizer.save(staging)
+        save_tokenizer(tokenizer, length, staging)
         lesson.seen.write(staging)
 
     machine.processes.on_main(lambda: finish_run(folder, run, save))
@@ -193,19 +192,11 @@ def _encode(split: Split, tokenizer: Tokenizer, length: int | None, learner: Lea
     return Labelled(TokenRows(columns, learner.pad_id, truncated=truncated), split.targets)
 
 
-def _micro_batch(recipe: Recipe, machine: Machine) -> int:
-    """On a CPU the default ignores the number of processes, so that the result does too."""
-    if recipe.micro_batch is not None:
-        return recipe.micro_batch
-    on_cpu = machine.device.type == "cpu"
-    return _CPU_MICRO_BATCH if on_cpu else math.ceil(recipe.batch_size / machine.processes.count)
-
-
 def _schedule(recipe: Recipe, steps_per_epoch: int, seed: int) -> Schedule:
     steps = recipe.epochs * steps_per_epoch
     return Schedule(
         steps=steps,
-        learning_rate=recipe.learning_rate or (5e-4 if recipe.lora else 5e-5),
+        learning_rate=recipe.peak_rate,
         warmup=round(_WARMUP_SHARE * steps),
         floor=1.0 if recipe.averages else 0.0,
         weight_decay=0.01,

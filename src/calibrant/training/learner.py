@@ -2,9 +2,11 @@
 
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,7 +19,7 @@ from calibrant.models.head import watching
 
 ADAPTER = "adapter"
 _HEAD_RATE = 5.0
-LORA_RANK = 8
+_STANDARDISING_ROWS = 512
 
 
 class Learner:
@@ -83,7 +85,7 @@ class Learner:
             if isinstance(part, nn.Embedding):
                 part.requires_grad_(False)
 
-    def add_lora(self, rank: int = LORA_RANK, blocks: int | None = None, **settings: Any) -> None:
+    def add_lora(self, rank: int, blocks: int | None, **settings: Any) -> None:
         """Adapters on every linear layer of the backbone, or of its top `blocks`. The head is trained in full."""
         from peft import LoraConfig, get_peft_model
         from transformers.pytorch_utils import Conv1D
@@ -111,9 +113,15 @@ class Learner:
             self.module = self.adapted
 
     @torch.no_grad()
-    def standardise_states(self, rows: TokenRows, device: torch.device) -> None:
-        """A few of GPT-2's dimensions are hundreds of times larger than the rest, which stalls a new head."""
-        first, states = self._linears()[0], []
+    def standardise_states(self, rows: TokenRows, shuffled: np.ndarray, device: torch.device) -> None:
+        """A few of GPT-2's dimensions are hundreds of times larger than the rest, which stalls a new head.
+
+        They are measured on the rows that come first in `shuffled`.
+        """
+        first, states, sample = self._linears()[0], [], shuffled[:_STANDARDISING_ROWS]
+        rows = replace(
+            rows, columns={name: [own[row] for row in sample] for name, own in rows.columns.items()}
+        )
         self.module.to(device).eval()
         with watching(first) as seen:
             for chosen in rows.plan(CPU_TOKENS):
@@ -131,6 +139,13 @@ class Learner:
     def rate_factor(self, parameter: str) -> float:
         """Random weights have further to go than trained ones. LoRA's rate is high already."""
         return _HEAD_RATE if self._in_head(parameter) and self.adapted is None else 1.0
+
+    def describe(self) -> dict[str, int]:
+        parameters = list(self.module.parameters())
+        return {
+            "parameters": sum(p.numel() for p in parameters),
+            "trained_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+        }
 
     @torch.no_grad()
     def save(self, folder: Path) -> None:

@@ -4,7 +4,9 @@ A step is a list of micro-batches that depends on the step's number alone. Each 
 processes deal them out in turn. So one process, many, and a resumed run all follow the same path.
 """
 
+import logging
 import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -13,22 +15,16 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
-from calibrant.training.checkpoint import (
-    CHECKPOINT,
-    Checkpoint,
-    History,
-    check_same_run,
-    read_checkpoint,
-    write_checkpoint,
-)
+from calibrant.training.checkpoint import CHECKPOINT, Checkpoint, History, read_checkpoint, write_checkpoint
 from calibrant.training.machine import Machine
 from calibrant.training.seeds import seeded
 
+log = logging.getLogger("calibrant")
 CHECKPOINT_SECONDS = 300.0
 _MAX_GRADIENT_NORM = 1.0
 
@@ -91,8 +87,9 @@ def train(
     what: str = "Training",
     after_step: Callable[[int], None] | None = None,
 ) -> History:
-    """Train `job.module` in place, from the checkpoint in `folder` if it has one with these `settings`.
+    """Train `job.module` in place, from the checkpoint in `folder` if it has one.
 
+    `settings` go into each checkpoint, for `finished_run` to check.
     `after_step` gets each step's number, from 0, before its weights are validated or saved.
     """
     run = _Run(job, schedule, machine)
@@ -100,10 +97,8 @@ def train(
     if any(found := machine.processes.gather(path.exists)):
         if not all(found):
             raise InputError(f"Only some processes can see {path}. Put --out on storage that they all share.")
-        checkpoint = read_checkpoint(path)
-        check_same_run(folder, checkpoint.settings, settings)
-        run.restore(checkpoint)
-        del checkpoint
+        run.restore(read_checkpoint(path))
+        log.info("Resuming the run in %s after step %d of %d.", folder, run.history.step, schedule.steps)
     history, saved = run.history, time.monotonic()
     progress(what, history.step, schedule.steps)
     while not schedule.is_over(history):
@@ -133,8 +128,7 @@ class _Run:
         stored = module.state_dict().keys()
         self.buffers = {name: buffer for name, buffer in module.named_buffers() if name in stored}
         self.optimiser = self._optimiser()
-        self.accelerator = _accelerator(machine)
-        self.wrapped = self.accelerator.prepare_model(module)
+        self.wrapped: Any = module if machine.processes.count == 1 else _data_parallel(module)
 
     def _optimiser(self) -> torch.optim.Optimizer:
         """Biases and normalisation gains are not decayed."""
@@ -161,7 +155,8 @@ class _Run:
         losses, tokens = [], 0
         self.wrapped.train()
         for position, (number, batch, weight) in enumerate(own, 1):
-            exchange = nullcontext() if position == len(own) else self.accelerator.no_sync(self.wrapped)
+            waits = processes.count > 1 and position < len(own)
+            exchange = self.wrapped.no_sync() if waits else nullcontext()
             with exchange, seeded(self.machine.device, self.schedule.seed, step, number), torch.enable_grad():
                 with self.machine.autocast():
                     loss, count = self.job.loss(self.wrapped, batch)
@@ -226,14 +221,12 @@ class _Run:
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": state})
 
 
-def _accelerator(machine: Machine) -> Accelerator:
-    # Some backbones hold a pooler that no output depends on.
-    handler = DistributedDataParallelKwargs(find_unused_parameters=True)
-    accelerator = Accelerator(device_placement=False, kwargs_handlers=[handler])
-    plain = accelerator.distributed_type == "NO" or accelerator.distributed_type.startswith("MULTI_")
-    if not plain or accelerator.mixed_precision not in ("no", "bf16"):
+def _data_parallel(module: nn.Module) -> nn.Module:
+    """Not through an `Accelerator`, whose precision is global: it would override ours, and then fix the caller's."""
+    if any(os.environ.get(f"ACCELERATE_USE_{way}", "").lower() == "true" for way in ("FSDP", "DEEPSPEED")):
         raise InputError(
-            "Accelerate is set up for FSDP, DeepSpeed, fp16 or fp8. calibrant trains data-parallel in float32 or "
-            "bf16: launch with --mixed_precision no, and choose with --precision."
+            "Accelerate is set up for FSDP or DeepSpeed, but calibrant trains data-parallel. Launch with "
+            "--multi_gpu instead."
         )
-    return accelerator
+    # Some backbones hold a pooler that no output depends on.
+    return DistributedDataParallel(module, find_unused_parameters=True)

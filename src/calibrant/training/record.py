@@ -1,8 +1,7 @@
 """The record of a finished run. It is written last, so a folder that has one holds a whole model."""
 
 import json
-import shutil
-import tempfile
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -11,7 +10,9 @@ from typing import Any
 from calibrant.core.errors import InputError
 from calibrant.core.files import atomic
 from calibrant.training.checkpoint import CHECKPOINT, History, check_format, check_same_run, read_checkpoint
+from calibrant.training.staging import staged
 
+log = logging.getLogger("calibrant")
 FORMAT = 1
 RECORD = "training.json"
 
@@ -41,28 +42,26 @@ def recorded_settings(folder: Path) -> Mapping[str, Any]:
     """Those of the run in `folder`, finished or not. Empty if there is none."""
     if run := read_run(folder):
         return run.settings
-    return read_checkpoint(folder / CHECKPOINT).settings if (folder / CHECKPOINT).is_file() else {}
+    path = folder / CHECKPOINT
+    return read_checkpoint(path, with_tensors=False).settings if path.is_file() else {}
 
 
 def finished_run(folder: Path, settings: Mapping[str, Any]) -> Run | None:
-    """The run in `folder`, if it is over. One with other settings is refused, never overwritten."""
-    run = read_run(folder)
-    if run is not None:
+    """The run in `folder`, if it is over. One with other settings is refused, whether it is over or not."""
+    if run := read_run(folder):
         check_same_run(folder, run.settings, settings)
         (folder / CHECKPOINT).unlink(missing_ok=True)  # left by a kill just after the record was written
+        log.info("The run in %s is over, so it is not trained again.", folder)
+    elif stopped := recorded_settings(folder):
+        # A run that ran out of memory goes on with a smaller micro-batch.
+        check_same_run(folder, stopped, {name: settings[name] for name in settings if name != "micro_batch"})
     return run
 
 
 def finish_run(folder: Path, run: Run, save: Callable[[Path], None]) -> None:
     """Move in what `save` writes, then write the record, and only then drop the checkpoint."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".", suffix=".partial") as staging:
-        save(Path(staging))
-        # Without config.json nothing loads the folder, so it goes in after the weights.
-        for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == "config.json"):
-            if (folder / path.name).is_dir():
-                shutil.rmtree(folder / path.name)
-            path.replace(folder / path.name)
+    with staged(folder) as staging:
+        save(staging)
     with atomic(folder / RECORD) as temporary:
         temporary.write_text(json.dumps({"format": FORMAT} | asdict(run), allow_nan=False), encoding="utf-8")
     (folder / CHECKPOINT).unlink(missing_ok=True)

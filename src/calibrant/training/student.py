@@ -1,6 +1,5 @@
 """Make a student from a backbone, train it on its teachers' scores, and save it as an ordinary model."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -19,8 +18,7 @@ from calibrant.models.batching import TokenRows
 from calibrant.models.inputs import TextInputs
 from calibrant.models.opening import choose_max_length
 from calibrant.models.provenance import Seen
-from calibrant.training.backbones import HEADS, load_with_head, open_tokenizer
-from calibrant.training.checkpoint import CHECKPOINT, check_same_run, read_checkpoint
+from calibrant.training.backbones import HEADS, load_with_head, open_tokenizer, save_tokenizer
 from calibrant.training.distilling import Distilling, Examiner, Material, Stages
 from calibrant.training.finetuning import Split
 from calibrant.training.learner import Learner
@@ -30,9 +28,6 @@ from calibrant.training.record import Run, finish_run, finished_run
 from calibrant.training.seeds import derive, generator, seeded
 from calibrant.training.supervised import Order
 from calibrant.training.vote import RULES
-
-_CPU_MICRO_BATCH = 16
-_STANDARDISING_ROWS = 512
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,11 +94,7 @@ class Student:
         self._learner = Learner(classifier, head, task, syllabus.val.targets)
 
     def finished(self, folder: Path) -> Run | None:
-        """The run in `folder`, if it is over. One that was started differently is refused, finished or not."""
-        run = finished_run(folder, self._settings)
-        if (folder / CHECKPOINT).exists():
-            check_same_run(folder, read_checkpoint(folder / CHECKPOINT).settings, self._settings)
-        return run
+        return finished_run(folder, self._settings)
 
     def learn(
         self, scores: Tensor, examine: Examiner, machine: Machine, folder: Path, progress: Progress
@@ -116,9 +107,8 @@ class Student:
         if recipe.freeze_embeddings:
             learner.freeze_embeddings()
         if recipe.head == "pooled":
-            sample = generator(recipe.seed, "sample").permutation(len(scores))[:_STANDARDISING_ROWS]
-            columns = {name: [column[row] for row in sample] for name, column in rows.columns.items()}
-            learner.standardise_states(TokenRows(columns, rows.pad_id), machine.device)
+            shuffled = generator(recipe.seed, "sample").permutation(len(scores))
+            learner.standardise_states(rows, shuffled, machine.device)
 
         orders = self._orders(material, machine)
         (first, unlabelled_steps), steps = orders[0], sum(count for _, count in orders)
@@ -136,13 +126,11 @@ class Student:
         )
         job = Distilling(learner, syllabus.task, recipe.rule, material, orders, val, examine, machine)
         history = train(job, schedule, machine, folder, self._settings, progress, "Distilling")
-        parameters = list(learner.module.parameters())
         facts = machine.describe() | {
             "model": self.source,
             "planned_steps": steps,
             "unlabelled_steps": unlabelled_steps,
-            "parameters": sum(p.numel() for p in parameters),
-            "trained_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+            **learner.describe(),
             "max_length": self._length,
             "truncated": rows.truncated,
         }
@@ -156,23 +144,20 @@ class Student:
         return TokenRows(joined, self._learner.pad_id, truncated=sum(truncated))
 
     def _orders(self, material: Material, machine: Machine) -> list[tuple[Order, int]]:
-        """On a CPU the default micro-batch ignores the number of processes, so that the result does too."""
-        recipe, on_cpu = self.recipe, machine.device.type == "cpu"
-        usual = _CPU_MICRO_BATCH if on_cpu else math.ceil(recipe.batch_size / machine.processes.count)
+        recipe = self.recipe
+        micro_batch = recipe.micro_batch or machine.micro_batch(recipe.batch_size)
         lengths = np.array([len(ids) for ids in material.rows.columns["input_ids"]])
         stages = np.split(np.arange(len(lengths)), [material.unlabelled])
         orders: list[tuple[Order, int]] = []
         for rows, epochs in zip(stages, (recipe.epochs, recipe.labelled_epochs), strict=True):
             seed = derive(recipe.seed, "stage", len(orders))
-            order = Order(rows, lengths, recipe.batch_size, recipe.micro_batch or usual, seed)
+            order = Order(rows, lengths, recipe.batch_size, micro_batch, seed)
             orders.append((order, epochs * order.steps_per_epoch))
         return orders
 
     def _save(self, staging: Path) -> None:
         self._learner.save(staging)
-        if self._length is not None:
-            self._tokenizer.inner.model_max_length = self._length  # so that it is used as it was trained
-        self._tokenizer.save(staging)
+        save_tokenizer(self._tokenizer, self._length, staging)
         self.syllabus.seen.write(staging)
 
 

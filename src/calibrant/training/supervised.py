@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
-from calibrant.models import batching
-from calibrant.models.batching import TokenRows
+from calibrant.models.batching import CPU_TOKENS, TokenRows
 from calibrant.training.learner import Learner
 from calibrant.training.machine import Machine
 from calibrant.training.seeds import generator
@@ -36,7 +35,7 @@ class Labelled:
         return len(self.targets)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Order:
     """Which rows each step sees. `rows` may repeat some, and every epoch shows each of its entries once."""
 
@@ -45,10 +44,18 @@ class Order:
     batch_size: int
     micro_batch: int
     seed: int
+    _current: tuple[int, list[list[list[int]]]] | None = field(default=None, init=False)
 
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
+
+    def step(self, number: int) -> list[Sequence[int]]:
+        """The micro-batches of the step with this number, from 0."""
+        epoch, position = divmod(number, self.steps_per_epoch)
+        if self._current is None or self._current[0] != epoch:
+            self._current = epoch, self.epoch(epoch)
+        return [part for batch in self._current[1][position] for part in _without_waste(batch, self.lengths)]
 
     def epoch(self, number: int) -> list[list[list[int]]]:
         """Steps of micro-batches. Rows of like length share a micro-batch, and a step mixes the lengths."""
@@ -74,7 +81,7 @@ class Order:
 def _without_waste(batch: Sequence[int], lengths: np.ndarray) -> list[Sequence[int]]:
     """Split a micro-batch that is mostly padding: one very long text would multiply its memory many times."""
     own = lengths[list(batch)]
-    if len(own) * own.max() <= max(2 * own.sum(), batching.CPU_TOKENS):
+    if len(own) * own.max() <= max(2 * own.sum(), CPU_TOKENS):
         return [batch]
     rows, long = np.asarray(batch), 2 * own > own.max()
     return [rows[long].tolist(), *_without_waste(rows[~long].tolist(), lengths)]
@@ -92,14 +99,9 @@ class Supervised:
         self.module, self.rate_factor = learner.module, learner.rate_factor
         self._learner, self._task, self._train, self._val = learner, task, train, val
         self._order, self._machine, self._likelihood = order, machine, likelihood_of(task)
-        self._epoch = 0, order.epoch(0)
 
     def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
-        epoch, position = divmod(step, self._order.steps_per_epoch)
-        if self._epoch[0] != epoch:
-            self._epoch = epoch, self._order.epoch(epoch)
-        batches, lengths = self._epoch[1][position], self._order.lengths
-        return [part for batch in batches for part in _without_waste(batch, lengths)]
+        return self._order.step(step)
 
     def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
         logits, dense, penalty = self._run(module, self._train, items)
@@ -107,17 +109,15 @@ class Supervised:
         return losses.sum(), int(self._order.lengths[list(items)].sum())
 
     def validate(self) -> dict[str, float]:
-        processes, on_cpu = self._machine.processes, self._machine.device.type == "cpu"
-        plan = list(self._val.rows.plan(batching.CPU_TOKENS if on_cpu else batching.ACCELERATOR_TOKENS))
         sums = torch.zeros(2, dtype=torch.float64)
-        for items in plan[processes.rank :: processes.count]:
+        for items in self._machine.share_of(self._val.rows):
             logits, dense, _ = self._run(self.module, self._val, items)
             if self._task.kind == "multiclass":
                 right = logits.argmax(1) == dense.argmax(1)
             else:
                 right = ((logits > 0) == (dense > 0.5)).all(1)
             sums += torch.stack([self._losses(logits, dense).sum(), right.sum()]).cpu()
-        loss, accuracy = (processes.total(sums) / len(self._val)).tolist()
+        loss, accuracy = (self._machine.processes.total(sums) / len(self._val)).tolist()
         return {"loss": loss} | ({} if self._task.kind == "regression" else {"accuracy": accuracy})
 
     def _run(

@@ -21,6 +21,7 @@ from calibrant.data.corpus import Corpus
 from calibrant.models import huggingface
 from calibrant.models.tokenizer import Tokenizer
 from calibrant.training.backbones import open_tokenizer
+from calibrant.training.staging import as_os_error
 
 FORMAT = 1
 SHARD_TOKENS = 2**26
@@ -80,7 +81,7 @@ def tokenise_corpus(
     staging = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with FileLock(folder.with_suffix(".lock")), as_os_error(staging):
             if read_shards(folder) is None:
                 for stale in (folder, staging):
                     shutil.rmtree(stale, ignore_errors=True)

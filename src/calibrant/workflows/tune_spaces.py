@@ -140,7 +140,7 @@ def method_ranges(method: Any, diagnostics: Mapping[str, Any]) -> tuple[Ranges, 
 
 def finetune_ranges(recipe: Recipe) -> tuple[Ranges, list[str]]:
     usual: Ranges = {
-        "learning_rate": {"start": 5e-4 if recipe.lora else 5e-5, "high": 0.1},
+        "learning_rate": {"start": recipe.peak_rate, "high": 0.1},
         "epochs": {"start": 2, "step": 1, "low": 2 if recipe.averages else 1, "high": 30},
         "batch_size": {"start": 32, "step": 1, "low": 4, "high": 512},
     }

@@ -47,7 +47,7 @@ class Moments(nn.Module):
 
 
 class Swag(Variant):
-    """One snapshot ends each epoch of the run's later half. The head is averaged too, but is not uncertain."""
+    """From the run's middle on, each epoch ends in a snapshot. The head is averaged too, but is not uncertain."""
 
     averages: ClassVar[bool] = True
 
