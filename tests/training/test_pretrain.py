@@ -99,6 +99,12 @@ def test_a_killed_run_resumes_to_the_same_weights(corpus, tmp_path, kill, no_fig
     torch.testing.assert_close(weights_of(tmp_path / "cut"), weights_of(tmp_path / "whole"), rtol=0, atol=0)
 
 
+def test_a_run_inside_its_corpus_folder_is_not_read_as_text(tmp_path, no_figures):
+    (tmp_path / "prose.txt").write_text(prose(600))
+    options = {"corpus": tmp_path, "out": tmp_path / "lm", "tokens": 128, "width": 8, "batch_size": 1}
+    assert calibrant.pretrain(**options).results["runs"] == calibrant.pretrain(**options).results["runs"]
+
+
 def test_shards_hold_every_document_of_every_format(tmp_path, monkeypatch):
     monkeypatch.setattr(tokens, "SHARD_TOKENS", 50)
     monkeypatch.setattr(corpora, "_PASSAGE_CHARACTERS", 100)

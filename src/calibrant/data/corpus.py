@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calibrant.core.errors import InputError
+from calibrant.core.errors import InputError, missing_extra
 from calibrant.data.cells import counted, is_missing, listed, shown
 from calibrant.data.names import TEXT_WORDS
 from calibrant.data.opening import TextFile, format_suffix
@@ -51,8 +51,13 @@ class Corpus:
                 yield from _plain_passages(path)
 
 
-def open_corpus(source: str | os.PathLike[str], text_column: str | None = None) -> Corpus:
-    """A file, a folder with its subfolders, a pattern, or the word `fineweb-edu`."""
+def open_corpus(
+    source: str | os.PathLike[str], text_column: str | None = None, output_mark: str | None = None
+) -> Corpus:
+    """A file, a folder with its subfolders, a pattern, or the word `fineweb-edu`.
+
+    A subfolder with a file called `output_mark` is the output of a run, and no part of the corpus.
+    """
     path = Path(source).expanduser()
     if not str(source).strip():
         raise InputError(f"The corpus has no name. Give a file, a folder, a pattern or {FINEWEB_EDU}.")
@@ -61,6 +66,8 @@ def open_corpus(source: str | os.PathLike[str], text_column: str | None = None) 
     others: list[str] = []
     if path.is_dir():
         found = [file for file in sorted(path.rglob("*")) if file.is_file()]
+        outputs = {file.parent for file in found if file.name == output_mark} - {path}
+        found = [file for file in found if outputs.isdisjoint(file.parents)]
         found = [file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts)]
         files = [file for file in found if format_suffix(file) in _TABLES + _PLAIN]
         others = [file.name for file in found if format_suffix(file) not in _TABLES + _PLAIN]
@@ -111,9 +118,7 @@ def _stream_fineweb() -> Iterator[Passage]:
     try:
         import datasets
     except ImportError as error:
-        raise InputError(
-            "Streaming FineWeb-Edu needs the hub extra: pip install 'calibrant[hub]'."
-        ) from error
+        raise missing_extra("Streaming FineWeb-Edu", "hub") from error
     try:
         rows = datasets.load_dataset(_REPOSITORY, _SUBSET, split="train", streaming=True)
         for batch in rows.select_columns(["text"]).iter(512):

@@ -10,6 +10,7 @@ from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.data.corpus import Corpus, open_corpus
 from calibrant.data.hellaswag import Item, read_hellaswag
+from calibrant.storage.runs import RunFolder
 from calibrant.training.hellaswag import sample_items
 from calibrant.training.machine import Machine
 from calibrant.training.presets import PRESETS, Preset
@@ -40,10 +41,10 @@ def check_pretrain(
     changes: dict[str, Any],
     *,
     text_column: str | None,
-    eval_every: int | None,
-    hellaswag: Any,
-    hellaswag_items: int | None,
-    seed: int,
+    eval_every: int | None = None,
+    hellaswag: Any = None,
+    hellaswag_items: int | None = None,
+    seed: int = 0,
 ) -> Plan:
     """`changes` holds fields of the preset. Those that are None keep the preset's value."""
     check_choice("preset", preset, PRESETS)
@@ -51,13 +52,14 @@ def check_pretrain(
     counts = {name: changes.get(name) for name in ("tokens", "width", "layers", "batch_size", "micro_batch")}
     for name, value in (counts | {"eval_every": eval_every, "hellaswag_items": hellaswag_items}).items():
         check_count(name, value, optional=True)
-    check_number("learning_rate", changes["learning_rate"], below=1, optional=True)
+    check_number("learning_rate", changes.get("learning_rate"), below=1, optional=True)
     chosen = replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
     if chosen.width % chosen.heads:
         raise InputError(f"width is {chosen.width}. Give a multiple of the preset's {chosen.heads} heads.")
     items = [] if hellaswag is None else sample_items(read_hellaswag(hellaswag), hellaswag_items, seed)
     idle = ("--hellaswag-items has no effect without --hellaswag.",) if hellaswag_items and not items else ()
-    return Plan(open_corpus(corpus, text_column), preset, chosen, eval_every, items, seed, idle)
+    text = open_corpus(corpus, text_column, RunFolder.manifest)
+    return Plan(text, preset, chosen, eval_every, items, seed, idle)
 
 
 def run_pretrain(plan: Plan, machine: Machine, folder: Path, progress: Progress) -> Results:

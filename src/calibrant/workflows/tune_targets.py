@@ -175,17 +175,7 @@ def pretrain_target(
     known = spaces.pretrain_ranges(_changed(PRESETS[name], wishes.fixed))
     ranges = spaces.resolve("pretrain", wishes, *known, sized)
     machine = find_machine(device)
-    unchanged = dict.fromkeys(setting.name for setting in fields(Preset))
-    plan = check_pretrain(
-        corpus,
-        name,
-        unchanged,
-        text_column=text_column,
-        eval_every=None,
-        hellaswag=None,
-        hellaswag_items=None,
-        seed=0,
-    )
+    plan = check_pretrain(corpus, name, {}, text_column=text_column)
     if not plan.corpus.files:
         raise InputError(
             "A stream would give each trial other validation text. Save a part of it to files, and give those."
@@ -193,9 +183,7 @@ def pretrain_target(
 
     def run(settings: Settings, seed: int, folder: Path) -> Outcome:
         chosen = sized(settings)
-        own = replace(
-            plan, preset=chosen, seed=seed, eval_every=chosen.tokens
-        )  # it validates only at the end
+        own = replace(plan, preset=chosen, seed=seed, eval_every=chosen.tokens)  # so, only at the end
         results = run_pretrain(own, machine, folder, progress)
         parameters, tokens = (results["runs"][0][key] for key in ("parameters", "tokens"))
         return Outcome(results["val_loss"], 6.0 * parameters * tokens, {"parameters": parameters})
