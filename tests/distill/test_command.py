@@ -1,5 +1,6 @@
 import copy
 import shutil
+import time
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ import calibrant
 from calibrant import report
 from calibrant.cli import main
 from calibrant.models import TextInputs
+from calibrant.models.anatomy import Anatomy
 from calibrant.models.provenance import read_seen
 from calibrant.training import vote
+from calibrant.training.distilling import Distilling
 from calibrant.training.student import keep_blocks
 from tests.tiny_models import tiny_module
 from tests.training.samples import read_json, rows, weights_of
@@ -158,3 +161,25 @@ def test_the_blocks_that_are_kept_load_again(family, kept, tmp_path):
 def test_blocks_that_share_their_weights_cannot_be_dropped():
     with pytest.raises(calibrant.InputError, match="not one plain stack"):
         keep_blocks(tiny_module("albert"), 1, "albert", with_top=True)
+
+
+def test_costs_are_cpu_time_on_one_thread_whatever_the_clock_says(distill, ensemble, monkeypatch):
+    teacher, spent, threads, run = ensemble(), [0.0], torch.get_num_threads(), Anatomy.run
+
+    def counted(self, batch, *rest, **options):
+        spent[0] += len(batch) * self._network.module.config.num_hidden_layers * torch.get_num_threads()
+        return run(self, batch, *rest, **options)
+
+    monkeypatch.setattr(Anatomy, "run", counted)
+    monkeypatch.setattr(time, "process_time", lambda: spent[0])
+    results = distill(teacher, test=rows(70, 2)).results
+    seconds = [method["predict_seconds"] for method in results["methods"].values()]
+    assert seconds == [70, 420, 140, 140, 140] and results["relative_cost"] == 0.5
+    assert torch.get_num_threads() == threads
+
+
+def test_one_long_text_does_not_pad_the_students_micro_batch(distill, ensemble, monkeypatch):
+    sizes, loss = [], Distilling.loss
+    monkeypatch.setattr(Distilling, "loss", lambda *given: (sizes.append(len(given[2])), loss(*given))[1])
+    distill(ensemble("binary"), "binary", unlabelled=["x" * 94, *(f"a {number}" for number in range(31))])
+    assert sizes == [1, 31]

@@ -10,6 +10,7 @@ from calibrant.models import TextInputs
 from calibrant.models.anatomy import Anatomy
 from calibrant.models.processes import ALONE
 from calibrant.workflows import distill_panel
+from calibrant.workflows.distill_costs import teacher_efforts
 from calibrant.workflows.distill_panel import Calibration, Panel
 from calibrant.workflows.distill_teachers import agree_on_task, open_teachers, with_draws
 from calibrant.workflows.predict import LoadOptions
@@ -21,13 +22,21 @@ LABELS = ("ant", "bee", "cow")
 TEXTS = rows(12, 5).text.tolist()
 
 
-def scored(given, kind="multiclass", draws=None, names=None):
+def opened(given, kind="multiclass", draws=None, names=None):
     teachers = open_teachers(given, LoadOptions(), None)
     task, teachers, warnings = agree_on_task(
         teachers, Reader(), read_table(rows(20, 1, kind), "val"), names, None
     )
-    teachers = teachers if draws is None else with_draws(teachers, draws, 0)
+    return task, teachers if draws is None else with_draws(teachers, draws, 0), warnings
+
+
+def scored(*given, **options):
+    task, teachers, warnings = opened(*given, **options)
     return Panel(task, teachers, ALONE, no_progress).score("rows", TextInputs(TEXTS)), warnings
+
+
+def efforts(*given, **options):
+    return teacher_efforts(opened(*given, **options)[1], TextInputs(TEXTS), torch.device("cpu"))
 
 
 def reordered(folder, labels, order, problem_type=None):
@@ -50,7 +59,7 @@ def test_labels_are_matched_by_name(kind, order, tmp_path):
     first = tiny_classifier(tmp_path / "first", labels=labels, problem_type=problem)
     found, warnings = scored([first, reordered(tmp_path / "second", labels, order, problem)], kind)
     own = logits_of(first, TEXTS)
-    for logits in found.logits.unbind(1):
+    for logits in found.unbind(1):
         torch.testing.assert_close(logits, own[:, 1:] - own[:, :1] if kind == "binary" else own)
     assert not warnings
 
@@ -58,7 +67,7 @@ def test_labels_are_matched_by_name(kind, order, tmp_path):
 def test_a_lone_output_is_the_label_that_it_is_named_for(tmp_path):
     pair = tiny_classifier(tmp_path / "pair", labels=LABELS[:2])
     ant, bee = (tiny_classifier(tmp_path / name, labels=[name]) for name in LABELS[:2])
-    logits = scored([pair, ant, bee], "binary")[0].logits
+    logits = scored([pair, ant, bee], "binary")[0]
     torch.testing.assert_close(logits[:, 1:, 0], logits_of(bee, TEXTS) * torch.tensor([-1, 1]))
 
 
@@ -68,7 +77,7 @@ def test_unnamed_outputs_are_taken_in_order_with_a_warning(tmp_path):
         tiny_classifier(tmp_path / "named", labels=LABELS),
     ]
     found, (warning,) = scored(teachers)
-    torch.testing.assert_close(found.logits[:, 0], found.logits[:, 1])
+    torch.testing.assert_close(found[:, 0], found[:, 1])
     assert "plain does not name its outputs" in warning
     assert not scored(teachers, names=LABELS)[1]
 
@@ -96,8 +105,9 @@ def test_an_ensembles_members_are_teachers_however_the_rows_are_cut_up(ensemble,
     folder = ensemble()
     found, _ = scored([folder])
     members = [folder, folder / "members/2", folder / "members/3"]
-    torch.testing.assert_close(found.logits, torch.stack([logits_of(m, TEXTS) for m in members], 1))
-    assert found.together == pytest.approx((sum(effort.seconds for effort in found.each), 3))
+    torch.testing.assert_close(found, torch.stack([logits_of(m, TEXTS) for m in members], 1))
+    together, *each = efforts([folder])
+    assert together == pytest.approx((sum(effort.seconds for effort in each), 3))
 
 
 def test_a_saved_predictor_teaches_its_own_probabilities_and_is_run_once(tmp_path, monkeypatch):
@@ -106,14 +116,14 @@ def test_a_saved_predictor_teaches_its_own_probabilities_and_is_run_once(tmp_pat
     predictor.save(tmp_path / "run" / "predictor")
     found, _ = scored([tmp_path / "run"])
     probs = predictor.predict(TEXTS)[[f"p_{label}" for label in LABELS]]
-    np.testing.assert_allclose(found.logits[:, 0].softmax(1), probs, atol=1e-6)
+    np.testing.assert_allclose(found[:, 0].softmax(1), probs, atol=1e-6)
 
     drawn, _ = scored([tmp_path / "run"], draws=2)
-    assert drawn.together.passes == 2 and not torch.allclose(*drawn.logits.unbind(1))
+    assert efforts([tmp_path / "run"], draws=2)[0].passes == 2 and not torch.allclose(*drawn.unbind(1))
     with pytest.raises(calibrant.InputError, match="holds only 4"):
         scored([tmp_path / "run"], draws=5)
     monkeypatch.setattr(Anatomy, "noisy_logits", None)
-    assert torch.equal(scored([tmp_path / "run" / "predictor"])[0].logits, found.logits)
+    assert torch.equal(scored([tmp_path / "run" / "predictor"])[0], found)
 
 
 def test_draws_from_a_laplace_posterior_have_its_mean_and_variance(tmp_path):
@@ -122,11 +132,12 @@ def test_draws_from_a_laplace_posterior_have_its_mean_and_variance(tmp_path):
     found, _ = scored([service, model], draws=count)
     encoded = service.encoder.model.encode(TextInputs(TEXTS)).encoded
     mean, variance = service.package.predictor.outputs(encoded, None).float()
-    draws = found.logits[:, :count]
+    draws = found[:, :count]
     assert ((draws.mean(1) - mean).abs() < 4.5 * (variance / count).sqrt() * 2).all()
     ratio = (draws - draws.mean(2, keepdim=True)).var(1) / variance
     assert (ratio - 1).abs().max() < 4.5 * (2 / count) ** 0.5
-    assert found.together.passes == 2 and len(found.each) == count + 1
+    together, *each = efforts([service, model], draws=count)
+    assert together.passes == 2 and len(each) == count + 1
     with pytest.raises(calibrant.InputError, match="--draws needs a teacher that is a saved posterior"):
         scored([model], draws=3)
 

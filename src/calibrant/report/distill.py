@@ -4,9 +4,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
+from calibrant.report import terminal
 from calibrant.report.figures import (
     BASELINE,
     GUIDE,
@@ -18,9 +18,10 @@ from calibrant.report.figures import (
     new_axes,
     row_axes,
 )
-from calibrant.report.formats import Results, count, model_name, percent, printable
+from calibrant.report.formats import Results, count, model_name, percent
 from calibrant.report.page import TEMPLATES, Headline, Page
 from calibrant.report.ranking import Metric
+from calibrant.report.training import settings_of
 
 _RECALL = "recall_at_90_precision"
 _METRICS = (
@@ -59,7 +60,7 @@ def page(results: Results) -> Page:
         "speed": _speed(speeds),
         "learning": _learning(run),
     }
-    context = {"metrics": _METRICS, "speeds": speeds, "run": run}
+    context = {"metrics": _METRICS, "speeds": speeds, "run": run, "settings": settings_of(run)}
     return Page("distill.html", "Distillation", headlines, figures, context)
 
 
@@ -75,19 +76,13 @@ def table(results: Results) -> pd.DataFrame:
 
 
 def summary(results: Results) -> RenderableType:
-    rows, speeds = Table("On test", box=None, pad_edge=False), _speeds(results)
-    for title in ("Accuracy", "Recall at 90%", *(metric.title for metric in _METRICS[2:]), "Rows/s"):
-        rows.add_column(title, justify="right")
+    titles = ["Acc.", "Recall at 90%", *(metric.title for metric in _METRICS[2:]), "Rows/s"]
+    rows, speeds = terminal.MethodTable(results["selected"], titles), _speeds(results)
     for name in results["methods"]:
         cells = (metric.style(_estimate(results, name, metric.key)["value"]) for metric in _METRICS)
-        rows.add_row(name, *cells, count(speeds[name]), style="bold" if name == "student" else None)
-    lines = [
-        Text(printable(f"{name}: {model_name(method['source'])}"), "dim")
-        for name, method in results["methods"].items()
-        if method["source"]
-    ]
-    lines += [Text(printable(f"Warning: {warning}"), "yellow") for warning in results["warnings"]]
-    return Group(rows, Text(), *lines, Text(), Text(results["verdict"], "bold"))
+        rows.add_method(name, *cells, count(speeds[name]))
+    sources = [(name, model_name(one["source"])) for name, one in results["methods"].items() if one["source"]]
+    return Group(rows, Text("On test.  > the predictor", "dim"), Text(), terminal.closing(results, sources))
 
 
 def notebook_html(results: Results) -> str:

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from rich.console import RenderableType
 
-from calibrant.report import terminal
 from calibrant.report.figures import BASELINE, GUIDE, OTHER, PALETTE, SELECTED, in_percent, legend, new_axes
 from calibrant.report.formats import Results, count, interval, number, percent
 from calibrant.report.page import Headline, Page
@@ -26,12 +24,8 @@ def page(results: Results) -> Page:
     figures = {"loss": _losses(results)} if runs else {}
     if scores:
         figures["accuracy"] = _scores(runs, scores)
-    context = {"runs": runs, "scores": scores}
+    context = {"runs": runs, "scores": scores, "settings": settings_of(runs[0]) if runs else {}}
     return Page("training.html", _TITLES[results["command"]], list(_headlines(results)), figures, context)
-
-
-def summary(results: Results) -> RenderableType:
-    return terminal.summary(results)
 
 
 def table(results: Results) -> pd.DataFrame:
@@ -43,6 +37,17 @@ def table(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         [{"member": number} | found for number, run in members for found in run["evaluations"]]
     )
+
+
+def settings_of(run: Results) -> Results:
+    """Without those that were unset or off, and with the learning rate that was used."""
+    settings = run["settings"] | {"learning_rate": run["settings"]["learning_rate"] or run["learning_rate"]}
+    idle = () if settings.get("lora") else ("lora_rank",)
+    return {
+        name: value
+        for name, value in settings.items()
+        if value is not None and value is not False and name not in idle
+    }
 
 
 def _headlines(results: Results) -> Iterator[Headline]:

@@ -1,6 +1,7 @@
 """Score the teachers, train the student, recalibrate it on val, and only then look at test."""
 
 import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,7 +20,8 @@ from calibrant.models import open_model
 from calibrant.training.machine import Machine
 from calibrant.workflows.choices import choice_of
 from calibrant.workflows.compare import Contest
-from calibrant.workflows.distill_panel import Calibration, Panel, Scored
+from calibrant.workflows.distill_costs import Effort, model_effort, teacher_efforts
+from calibrant.workflows.distill_panel import Calibration, Panel
 from calibrant.workflows.distill_reading import School, texts_of
 from calibrant.workflows.distill_results import ENSEMBLE, STUDENT, Entrant, assess
 from calibrant.workflows.encoding import Encoder
@@ -49,25 +51,27 @@ def run_distill(
 
     panel = Panel(task, school.teachers, machine.processes, progress)
     whole = {name: panel.score(name, texts_of(split)) for name, split in school.splits.items()}
-    scored = {name: whole[part.source].take(part.rows.tolist()) for name, part in school.layout.parts.items()}
-    calibration = Calibration(likelihood_of(task), scored["val"].logits, syllabus.val.targets)
-    logits = None if run else panel.score("unlabelled", syllabus.unlabelled).logits
+    parts = school.layout.parts
+    scored = {name: whole[part.source][part.rows] for name, part in parts.items()}
+    calibration = Calibration(likelihood_of(task), scored["val"], syllabus.val.targets)
+    logits = None if run else panel.score("unlabelled", syllabus.unlabelled)
+    test_texts = texts_of(school.splits[parts["test"].source]).take(parts["test"].rows.tolist())
+    efforts = teacher_efforts(school.teachers, test_texts, machine.device)
     voices = [voice for teacher in school.teachers for voice in teacher.voices]
     school.teachers.clear()  # Their memory goes to the student.
     scoring_seconds = time.perf_counter() - start
 
     if run is None:
         assert logits is not None
-        logits = torch.cat([logits, scored["train"].logits]) if "train" in scored else logits
+        logits = torch.cat([logits, scored["train"]]) if "train" in scored else logits
         examine = partial(_examine, task, syllabus.val.targets)
         run = student.learn(calibration.rescale(logits), examine, machine, folder, progress)
     graduate = _recalibrate(school, machine, folder, progress)
 
-    test = graduate.setup.parts["test"]
-    entrants = {STUDENT: _student(graduate, run.history.seconds)} | _teachers(
-        voices, calibration, scored["test"]
-    )
-    rows = {name: len(part) for name, part in school.layout.parts.items()}
+    effort = model_effort(graduate.setup.checked.encoder, test_texts, machine.device)
+    teachers = _teachers(voices, efforts, calibration, scored["test"])
+    entrants = {STUDENT: _student(graduate, effort, run.history.seconds)} | teachers
+    rows = {name: len(part) for name, part in parts.items()}
     results: Results = header("distill", student.recipe.seed) | {
         "model": student.source,
         "task": task.kind,
@@ -77,19 +81,15 @@ def run_distill(
         "rows": {"unlabelled": len(syllabus.unlabelled)} | rows,
         "runs": [describe_run(run, selected=True)],
         "notes": school.notes,
-        **assess(task, entrants, test, student.recipe.seed),
+        **assess(task, entrants, graduate.setup.parts["test"], student.recipe.seed),
     }
     cut = f"Cut to {run.facts['max_length']} tokens: {run.facts['truncated']:,} of the student's training texts."
+    fits = [graduate.fitted[STUDENT].fit.warnings, (), *calibration.warnings]
     warnings = [
         *school.warnings,
         *panel.warnings,
         *[cut] * bool(run.facts["truncated"]),
-        *(
-            f"{voice}: {text}"
-            for voice, texts in zip(voices, calibration.warnings, strict=True)
-            for text in texts
-        ),
-        *(f"The student: {text}" for text in graduate.fitted[STUDENT].fit.warnings),
+        *_attributed(dict(zip(entrants, fits, strict=True))),
         *graduate.deployed(STUDENT).package.policy.warnings,
     ]
     results["warnings"] += dict.fromkeys(warnings)
@@ -126,17 +126,25 @@ def _recalibrate(school: School, machine: Machine, folder: Path, progress: Progr
     return Graduate(setup, Deployer(setup), {STUDENT: cross_fit(choice_of(REFERENCE).method, setup.problem)})
 
 
-def _student(graduate: Graduate, fit_seconds: float) -> Entrant:
-    setup, test = graduate.setup, graduate.setup.checked.layout.parts["test"]
-    seconds = setup.costs[test.source].seconds * len(test) / len(setup.checked.splits[test.source])
+def _student(graduate: Graduate, effort: Effort, fit_seconds: float) -> Entrant:
     temperature = graduate.fitted[STUDENT].fit.diagnostics["temperature"]
-    return Entrant(graduate.prediction(STUDENT, "test"), seconds, 1, temperature, fit_seconds=fit_seconds)
+    return Entrant(graduate.prediction(STUDENT, "test"), *effort, temperature, fit_seconds=fit_seconds)
 
 
-def _teachers(voices: list[str], calibration: Calibration, test: Scored) -> dict[str, Entrant]:
-    together, *each = calibration.predictions(test.logits)
-    entrants = {ENSEMBLE: Entrant(together, *test.together, 1 / calibration.ensemble.sharpness)}
-    parts = zip(voices, each, test.each, calibration.teachers, strict=True)
-    for number, (voice, prediction, effort, tempered) in enumerate(parts, 1):
-        entrants[f"teacher-{number}"] = Entrant(prediction, *effort, 1 / tempered.sharpness, source=voice)
-    return entrants
+def _teachers(
+    voices: list[str], efforts: list[Effort], calibration: Calibration, logits: Tensor
+) -> dict[str, Entrant]:
+    """The ensemble, and then each teacher."""
+    names = [ENSEMBLE, *(f"teacher-{number + 1}" for number in range(len(voices)))]
+    temperatures = [1 / one.sharpness for one in (calibration.ensemble, *calibration.teachers)]
+    parts = zip(names, calibration.predictions(logits), efforts, temperatures, [None, *voices], strict=True)
+    return {
+        name: Entrant(prediction, *effort, temperature, source)
+        for name, prediction, effort, temperature, source in parts
+    }
+
+
+def _attributed(warnings: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Each warning once, after the names of the models that it is about."""
+    for text in dict.fromkeys(text for own in warnings.values() for text in own):
+        yield f"{', '.join(name for name, own in warnings.items() if text in own)}: {text}"

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.files import file_digest
+from calibrant.core.likelihood import likelihood_of
 from calibrant.core.method import Predictor
 from calibrant.core.task import Task, TaskKind
 from calibrant.data import Rows, Table
@@ -37,7 +39,7 @@ class Teacher:
     """A checkpoint, or a saved `predictor` with its models and its own `task`.
 
     With `draws`, it stands for those draws of the predictor's posterior, each a teacher. `order` gives the
-    teacher's own label for each label of the shared task.
+    teacher's own label for each label of the shared task, which a checkpoint then takes as its `task`.
     """
 
     name: str
@@ -62,6 +64,29 @@ class Teacher:
     def voices(self) -> list[str]:
         """A name for each teacher that it stands for."""
         return [f"{self.name} (draw {n + 1})" for n in range(len(self.draws))] or [self.name]
+
+    @property
+    def encoder(self) -> Encoder:
+        assert self.task is not None
+        return Encoder(self.task, self.models)
+
+    @property
+    def layers(self) -> Sequence[str]:
+        return () if self.predictor is None else self.predictor.layers
+
+    def logits(self, rows: Encoded) -> Tensor:
+        """Of the model, the chosen draws or the whole predictive, in the shared order: (rows, voices, width)."""
+        predictor, encoder = self.predictor, self.encoder
+        if predictor is None:
+            logits = rows.logits[:, None]
+        elif self.draws:
+            assert isinstance(predictor, Sharpened)
+            logits = predictor.outputs(rows, encoder)[list(self.draws)].transpose(0, 1)
+        else:
+            logits = likelihood_of(encoder.task).unlink(predictor.predict(rows, encoder).mean)[:, None]
+        if encoder.task.kind == "binary":
+            return logits if self.order == (0, 1) else -logits
+        return logits[..., list(self.order)]
 
     def identity(self) -> list[Any]:
         """What decides its scores, wherever it is kept and run."""
@@ -152,8 +177,7 @@ def _drawn(teacher: Teacher, count: int, seed: int) -> Teacher:
         predictor = HeadDraws(predictor.likelihood, predictor.sharpness, weights)
     if not isinstance(predictor, Sharpened) or type(predictor).link is not Sharpened.link:
         return teacher
-    assert teacher.task is not None
-    encoder = Encoder(teacher.task, teacher.models)
+    encoder = teacher.encoder
     sample, _ = encoder.encode(Split("sample", Rows(), _SAMPLE), layers=predictor.layers, cache=False)
     held = len(predictor.outputs(sample, encoder))
     if count > held:
@@ -200,7 +224,8 @@ def agree_on_task(
                 f"The teacher {teacher.name} does not name its outputs, so they were taken to be in the order "
                 f"of {lead.name}."
             )
-        matched.append(replace(teacher, order=order or tuple(range(len(task.labels)))))
+        order = order or tuple(range(len(task.labels)))
+        matched.append(replace(teacher, task=teacher.task or task, order=order))
     return task, matched, warnings
 
 
