@@ -1,5 +1,6 @@
 """`tune`."""
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -53,6 +54,7 @@ def tune(
     stopped, and more `trials` extend it. docs/tune.md describes every argument.
     """
     given = dict(locals())
+    start = time.perf_counter()
     require_optuna()
     from calibrant.workflows.tune import run_tune
     from calibrant.workflows.tune_study import files_of
@@ -82,8 +84,8 @@ def tune(
         else:
             chosen = method_target(ENTRIES[target], request_of(given), wishes, progress)
         with folder.held():
-            result = Result(
-                run_tune(chosen, wishes, trials, strict(max_cost), int(seed), folder.path, progress)
-            )
+            results = run_tune(chosen, wishes, trials, strict(max_cost), int(seed), folder.path, progress)
+            results["seconds"]["total"] = time.perf_counter() - start
+            result = Result(results)
             result.save(out)
     return result

@@ -2,14 +2,13 @@
 
 from typing import Annotated, Any
 
-import typer
 from typer.core import TyperCommand
 
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.options import flag, option
+from calibrant.cli.options import argument, option
 from calibrant.cli.output import show
-from calibrant.cli.training import MicroBatch, ModelOut, Precision
+from calibrant.cli.training import BatchSize, FreezeEmbeddings, Head, MicroBatch, ModelOut, Precision
 
 
 class ManyTeachers(TyperCommand):
@@ -25,28 +24,22 @@ class ManyTeachers(TyperCommand):
 
 
 def distill(
-    student: Annotated[
-        str, typer.Argument(metavar="STUDENT", help="A Hugging Face name or folder. It gets a new head.")
-    ],
+    student: Annotated[str, argument("STUDENT", "A Hugging Face name or folder. It gets a new head.")],
     teacher: Annotated[list[str], option("DIR...", "Models, `finetune` ensembles or saved predictors.")],
     unlabelled: Annotated[str, option("FILE", "Texts for the teachers to score, and the student to learn.")],
     val: Annotated[str, option("FILE", "Labelled rows that calibrate the teachers and the student.")],
     out: ModelOut,
     train: Annotated[str | None, option("FILE", "Labelled rows, for a second stage of training.")] = None,
-    test: Annotated[str | None, option("FILE", "Rows for reporting. The default is a third of val.")] = None,
+    test: shared.Test = None,
     rule: Annotated[str, option("govern|mean|median", "How the teachers' scores are combined.")] = "govern",
     draws: Annotated[int | None, option("N", "Take so many teachers from each saved posterior.")] = None,
     blocks: Annotated[int | None, option("N", "Keep only so many of the student's blocks.")] = None,
-    head: Annotated[
-        str, option("standard|pooled", "The architecture's own head, or one on the mean state.")
-    ] = "standard",
+    head: Head = "standard",
     epochs: Annotated[int, option("N", "Passes over the unlabelled rows.")] = 5,
     labelled_epochs: Annotated[int, option("N", "Passes over the rows of --train.")] = 1,
-    freeze_embeddings: Annotated[
-        bool, flag("--freeze-embeddings", "Leave the embedding tables alone.")
-    ] = False,
+    freeze_embeddings: FreezeEmbeddings = False,
     learning_rate: Annotated[float, option("R", "The peak learning rate.")] = 3e-4,
-    batch_size: Annotated[int, option("N", "Rows in a step, over all processes.")] = 32,
+    batch_size: BatchSize = 32,
     micro_batch: MicroBatch = None,
     task: Annotated[str | None, option("T", "binary, multiclass or multilabel.")] = None,
     labels: Annotated[

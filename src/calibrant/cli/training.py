@@ -7,13 +7,16 @@ import typer
 
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.options import flag, option
-from calibrant.cli.output import show
+from calibrant.cli.options import argument, flag, option
+from calibrant.cli.output import say, show
 
 ModelOut = Annotated[Path, option("DIR", "Folder for the model and its report. A run there is resumed.")]
 MicroBatch = Annotated[
     int | None, option("N", "The part of a batch that runs at once. Lower it to save memory.")
 ]
+Head = Annotated[str, option("standard|pooled", "The architecture's own head, or one on the mean state.")]
+FreezeEmbeddings = Annotated[bool, flag("--freeze-embeddings", "Leave the embedding tables alone.")]
+BatchSize = Annotated[int, option("N", "Rows in a step, over all processes.")]
 Precision = Annotated[str, option("auto|float32|bf16", "auto is bf16 on a GPU that has it.")]
 
 
@@ -44,17 +47,16 @@ def pretrain(
 ) -> None:
     """Train a GPT-2 from random weights."""
     show(calibrant.pretrain(**locals()).results, out)
+    say(f"Model, for finetune: {out}")
 
 
 def finetune(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")],
+    model: shared.ModelName,
     train: Annotated[str, option("FILE", "Labelled rows to train on.")],
     val: Annotated[str, option("FILE", "Labelled rows that choose the checkpoint.")],
     out: ModelOut,
     epochs: Annotated[int, option("N", "Passes over the training rows.")] = 3,
-    head: Annotated[
-        str, option("standard|pooled", "The architecture's own head, or the study's.")
-    ] = "standard",
+    head: Head = "standard",
     lora: Annotated[bool, flag("--lora", "Train low-rank adapters and the head only.")] = False,
     lora_variant: Annotated[
         str | None,
@@ -62,22 +64,18 @@ def finetune(
     ] = None,
     lora_rank: Annotated[int, option("N", "With --lora, the rank of each adapter.")] = 8,
     lora_blocks: Annotated[int | None, option("N", "With --lora, adapt only the top N blocks.")] = None,
-    freeze_embeddings: Annotated[
-        bool, flag("--freeze-embeddings", "Leave the embedding tables alone.")
-    ] = False,
+    freeze_embeddings: FreezeEmbeddings = False,
     members: Annotated[int, option("N", "Train a deep ensemble of so many models.")] = 1,
     bootstrap: Annotated[bool, flag("--bootstrap", "Give each member resampled rows.")] = False,
     learning_rate: Annotated[float | None, option("R", "The peak rate: 5e-5, or 5e-4 with --lora.")] = None,
-    batch_size: Annotated[int, option("N", "Rows in a step, over all processes.")] = 32,
+    batch_size: BatchSize = 32,
     micro_batch: MicroBatch = None,
     eval_every: Annotated[
         int | None, option("N", "Steps between validations. The default is an epoch.")
     ] = None,
     patience: Annotated[int | None, option("N", "Stop after so many validations with no gain.")] = None,
     keep_last: Annotated[bool, flag("--keep-last", "Save the last weights, not the best on val.")] = False,
-    task: Annotated[
-        str | None, option("T", "binary, multiclass, multilabel, regression or multiple-choice.")
-    ] = None,
+    task: shared.AnyTask = None,
     labels: Annotated[
         str | None, option("FILE", "Label names, in order. The default is those in train.")
     ] = None,
@@ -85,7 +83,7 @@ def finetune(
     text_pair_column: shared.TextPairColumn = None,
     label_column: shared.LabelColumn = None,
     group_column: shared.GroupColumn = None,
-    max_length: Annotated[int | None, option("N", "Cut texts to this many tokens.")] = None,
+    max_length: shared.MaxLength = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
     device: shared.Device = None,
@@ -93,13 +91,12 @@ def finetune(
 ) -> None:
     """Fine-tune a model, or an ensemble, for `compare`."""
     show(calibrant.finetune(**locals()).results, out)
+    say(f"Model, for compare: {out}")
 
 
 def hellaswag(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model's name or folder.")],
-    data: Annotated[
-        str, typer.Argument(metavar="FILE", help="The official JSON Lines, or the six-line export.")
-    ],
+    model: Annotated[str, argument("MODEL", "A causal language model's name or folder.")],
+    data: Annotated[str, argument("FILE", "The official JSON Lines, or the six-line export.")],
     items: Annotated[int | None, option("N", "Score only so many random items.")] = None,
     out: Annotated[Path | None, option("DIR", "Folder for the report and the results.")] = None,
     trust_remote_code: shared.TrustRemoteCode = False,

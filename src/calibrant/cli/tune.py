@@ -3,11 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.options import option
+from calibrant.cli.options import argument, option
 from calibrant.cli.output import say, show
 
 
@@ -15,8 +13,7 @@ def tune(
     target: Annotated[str, option("METHOD|finetune|pretrain", "Whose settings to search.")],
     out: Annotated[Path, option("DIR", "Folder for the trials and the report. A search there is resumed.")],
     model: Annotated[
-        str | None,
-        typer.Argument(metavar="MODEL", help="A Hugging Face name or folder. For pretrain, a preset: tiny."),
+        str | None, argument("[MODEL]", "A Hugging Face name or folder. For pretrain, a preset: tiny.")
     ] = None,
     train: Annotated[str | None, option("FILE", "Training rows. For pretrain, the corpus.")] = None,
     val: Annotated[str | None, option("FILE", "Labelled rows that score each trial.")] = None,
@@ -25,14 +22,10 @@ def tune(
     max_cost: Annotated[
         float | None, option("C", "Skip settings predicted to cost more: seconds, or FLOPs for pretrain.")
     ] = None,
-    scores: Annotated[
-        str | None, option("logits|probs", "The files hold scores, and there is no model.")
-    ] = None,
-    adapter: Annotated[str | None, option("DIR", "A LoRA or VeRA adapter to put on the model.")] = None,
-    unlabelled: Annotated[
-        str | None, option("FILE", "Inputs without labels, for methods that use them.")
-    ] = None,
-    task: shared.Task = None,
+    scores: shared.Scores = None,
+    adapter: shared.Adapter = None,
+    unlabelled: shared.Unlabelled = None,
+    task: shared.AnyTask = None,
     labels: shared.Labels = None,
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,

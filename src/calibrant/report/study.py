@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullLocator
@@ -14,7 +13,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from calibrant.report import comparison, ranking, terminal
+from calibrant.report import comparison, terminal
 from calibrant.report.figures import BASELINE, INK, OTHER, PALETTE, SELECTED, legend
 from calibrant.report.formats import Results, number
 from calibrant.report.page import Page
@@ -48,10 +47,6 @@ def tables(results: Results) -> dict[str, list[Row]]:
         groups[heading] = dict(zip(names, dropout["methods"].values(), strict=True))
     groups["As published, on the study's model"] = study["published"]
     return {heading: [Row(*item) for item in entries.items()] for heading, entries in groups.items()}
-
-
-def table(results: Results) -> pd.DataFrame:
-    return ranking.table(results)
 
 
 def summary(results: Results) -> RenderableType:

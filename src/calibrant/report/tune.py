@@ -12,8 +12,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from calibrant.report import terminal
 from calibrant.report.figures import BASELINE, GUIDE, OTHER, SELECTED, figure_name, legend, new_axes
-from calibrant.report.formats import Results, brief, count, number, printable
+from calibrant.report.formats import Results, brief, count, number
 from calibrant.report.page import Headline, Page
 
 _INVERSES = {"log": lambda x: 10**x, "logit": lambda x: 1 / (1 + 10**-x), "linear": lambda x: x}
@@ -53,8 +54,7 @@ def summary(results: Results) -> RenderableType:
         cells = [amount(point["cost"]), number(point["value"]), *(amount(_values(point)[n]) for n in names)]
         rows.add_row(*cells, style="bold" if point == results["best"] else "")
     laws = [Text(f"{name}: {trend(law)}") for name, law in results["scaling"].items()]
-    warnings = [Text(printable(f"Warning: {warning}"), "yellow") for warning in results["warnings"]]
-    return Group(rows, Text(), *laws, *warnings, Text(results["verdict"], "bold"))
+    return Group(rows, *laws, Text(), terminal.closing(results))
 
 
 def amount(value: object) -> str:

@@ -68,10 +68,9 @@ def scaling_law(costs: Sequence[float], coordinates: Sequence[float] | np.ndarra
     if len(set(costs)) < 3:
         return None
     x, y = np.log10(costs), np.asarray(coordinates, dtype=float)
-    slope, intercept = np.polyfit(
-        x, y - y[0], 1
-    ).tolist()  # less y[0], so that a constant has slope 0 exactly
-    residuals = y - y[0] - slope * x - intercept
+    rise = y - y[0]  # so that a constant has a slope of exactly 0
+    slope, intercept = np.polyfit(x, rise, 1).tolist()
+    residuals = rise - slope * x - intercept
     error = np.sqrt(residuals @ residuals / (len(x) - 2) / (len(x) * x.var()))
     margin = float(stats.t.ppf(0.975, len(x) - 2) * error)
     return {

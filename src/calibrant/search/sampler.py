@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.core.errors import InputError
+from calibrant.core.errors import InputError, missing_extra
 from calibrant.core.settings import check_count, check_number
 from calibrant.search.carbs import History, suggest
 from calibrant.search.front import Run
@@ -31,7 +31,7 @@ COST = "cost"
 
 def require_optuna() -> None:
     if not hasattr(BaseSampler, "sample_relative"):
-        raise InputError('Tuning needs Optuna. Install it with: pip install "calibrant[tune]"')
+        raise missing_extra("Tuning", "tune")
 
 
 class CARBSSampler(BaseSampler):

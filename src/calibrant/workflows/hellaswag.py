@@ -45,7 +45,7 @@ def run_hellaswag(
         warnings.append(f"{source} was saved as a {module.config.architectures[0]}, not as a language model.")
     scores = describe_accuracy(len(chosen), *count_right(module, tokenizer.inner, chosen, machine, progress))
     plain, normalised = (
-        "{value:.4f} ({low:.4f} to {high:.4f})".format(**scores[key])
+        "{value:.1%} ({low:.1%} to {high:.1%})".format(**scores[key])
         for key in ("accuracy", "accuracy_normalised")
     )
     verdict = f"On {len(chosen):,} items, the accuracy is {plain}, or {normalised} normalised by length."
