@@ -113,6 +113,16 @@ def test_rows_that_are_never_checked_raise_a_warning(predictor, production):
     assert "almost no chance of a label" in result.warnings[0]
 
 
+@pytest.mark.parametrize(
+    ("rule", "sign"), [("label == 'cat'", "has the same label"), ("label != answer", "is a mistake")]
+)
+def test_labels_that_were_kept_for_what_they_say_raise_a_warning(predictor, production, rule, sign):
+    whole = production[0][:200]
+    kept = whole.assign(answer=whole[CLASSES].idxmax(axis=1)).eval(rule)
+    result = calibrant.audit_errors(predictor, whole.assign(label=whole.label.where(kept)), features="age")
+    assert result.warnings[0].startswith(f"Every labelled row {sign}")
+
+
 @pytest.mark.parametrize("task", ["binary", "multilabel"])
 def test_with_every_label_both_estimates_are_what_evaluate_gives(task):
     rng = np.random.default_rng(0)
@@ -148,6 +158,7 @@ def test_dates_are_numbers_and_blanks_get_a_flag():
     [
         ({"label": lambda rows: rows.label.where(rows.index < 9)}, {}, "Label at least 20"),
         ({"label": lambda rows: rows.label.mask(rows.index == 700, "cow")}, {}, r"row 701.*'cow'"),
+        ({"label": lambda rows: rows.label.fillna("NA")}, {}, "holds 'NA'.*Leave the cell blank"),
         ({"chance": 0.0}, {"propensity_column": "chance"}, "row 1: column 'chance' holds 0"),
         ({"site": "one"}, {"group_column": "site"}, "only 1 distinct"),
         ({}, {"features": ["agee"]}, "no column 'agee'"),

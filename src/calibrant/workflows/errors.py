@@ -90,6 +90,7 @@ def run_errors(
     }
     results["verdict"] = _verdict(results)
     results["warnings"] = [
+        *_sampling_warnings(encoded.y.numpy()[labelled], failed[labelled], len(split)),
         *_overlap_warnings(results),
         *given.warnings,
         *split.rows.warnings,
@@ -145,6 +146,17 @@ def _verdict(results: Results) -> str:
     count = sum(effect["significant"] for effect in results["features"])
     verb = "predicts" if count == 1 else "predict"
     return f"{text} Of the {len(results['features']):,} features examined, {count or 'none'} clearly {verb} failure."
+
+
+def _sampling_warnings(targets: np.ndarray, failed: np.ndarray, rows: int) -> list[str]:
+    """Signs, in the labelled rows, that getting a label depended on the label."""
+    if len(failed) == rows or not (failed.all() or (targets == targets[0]).all()):
+        return []
+    sign = "is a mistake" if failed.all() else "has the same label"
+    return [
+        f"Every labelled row {sign}. If other rows were checked and left blank, the labels are not missing at "
+        "random, and the estimates mean nothing. Give every checked row its label, whatever it was."
+    ]
 
 
 def _overlap_warnings(results: Results) -> list[str]:

@@ -15,11 +15,13 @@ from calibrant.data.columns import free_columns, named_columns
 from calibrant.data.labels import LabelColumns, locate_labels, no_labels
 from calibrant.data.names import is_id_name
 from calibrant.data.options import find_questions
+from calibrant.data.vocabulary import Vocabulary
 from calibrant.workflows.predict import Deployed
 from calibrant.workflows.reading import Arrays, Split
 
 LEAST_LABELS = 20
 _ADDED_BY_PREDICT = ("prediction", "confidence", "entropy", "epistemic", "abstain", "set", "ood_score", "ood")
+_STAND_INS = ("na", "n/a", "nan", "null", "none", "?", "-", "unknown", "unlabelled", "unlabeled")
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ def read_partly_labelled(
         table, frame=table.frame[labelled], parts=table.parts[labelled], lines=table.lines[labelled]
     )
     reader = replace(reader, columns=replace(columns, label=found.column))
-    checked = reader.read(known, "input", task, "required").rows
+    try:
+        checked = reader.read(known, "input", task, "required").rows
+    except InputError as error:
+        raise _stand_in(table, found.column, task) or error from None
     chosen = checked.columns
     split = replace(reader, columns=chosen, prefer=chosen).read(table, "input", task, "none")
     assert checked.targets is not None
@@ -107,6 +112,19 @@ def _check_enough(labelled: np.ndarray, name: str) -> None:
             f"{name} has {counted(int(labelled.sum()), 'labelled row')}. Label at least {LEAST_LABELS}, "
             "and name the column with --label-column if it was not found."
         )
+
+
+def _stand_in(table: Table, column: str | None, task: Task) -> InputError | None:
+    """The error for a cell that says, in place of a label, that there is none."""
+    vocabulary = Vocabulary(task.labels)
+    for row, cell in enumerate(() if column is None else table.cells(column)):
+        text = as_text(cell).strip()
+        if text.casefold() in _STAND_INS and vocabulary.lookup(text) is None:
+            return InputError(
+                f"{table.where(row)}: column {column!r} holds {text!r}, which is not one of the predictor's "
+                "labels. Leave the cell blank where a row has no label."
+            )
+    return None
 
 
 def _read_propensity(table: Table, column: str) -> np.ndarray:
