@@ -179,6 +179,14 @@ def test_bad_input_gets_one_clear_message(changes, message):
         calibrant.fuse(**{"gold": GOLD, "cheap": CHEAP} | changes)
 
 
+@pytest.mark.parametrize(
+    ("cheap", "warning"),
+    [(CHEAP[:12], "not swapped"), (GOLD, "counts twice"), (CHEAP.assign(label="no"), "the same label")],
+)
+def test_signs_of_the_wrong_cheap_file_raise_a_warning(cheap, warning):
+    assert warning in calibrant.fuse(gold=GOLD, cheap=cheap, test=TEST).warnings[-1]
+
+
 def test_a_released_predictor_still_predicts_the_same():
     expected = pd.read_json(SAVED / "expected.json", precise_float=True)
     found = calibrant.load(SAVED).predict(expected[["width", "height"]])

@@ -71,7 +71,8 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     featuriser, splits, warnings = read_splits(request)
     task, ids = featuriser.task, {name: split.ids() for name, split in splits.items()}
     targets, gold, groups = _stacked(task, splits, ids)
-    warnings += _check_gold(task, targets[gold], groups[gold]) + _leaks(featuriser, splits, ids)
+    warnings += _check_gold(task, targets[gold], groups[gold])
+    warnings += _cheap_warnings(targets[gold], targets[~gold], ids) + _leaks(featuriser, splits, ids)
     features, costs, about = {}, {}, {}
     for name, split in splits.items():
         features[name], costs[name] = featuriser.features(split, progress=progress)
@@ -129,6 +130,7 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     }
     results["trust"]["effect"] = effect(methods, scored)
     results["verdict"] = verdict(results, scored)
+    results["encoded_rows"] = sum(cost.computed for cost in costs.values())
     now = time.perf_counter()
     results["seconds"] = {"encode": encoded - start, "fit": now - encoded, "total": now - start}
     usual = reference_sample(rows.x.norm(dim=1)[independent_rows(len(rows), groups, seed)], seed)
@@ -165,6 +167,25 @@ def _check_gold(task: Task, targets: Tensor, groups: Tensor) -> list[str]:
     return warnings
 
 
+def _cheap_warnings(gold: Tensor, cheap: Tensor, ids: dict[str, list[str]]) -> list[str]:
+    """Signs, in the two sources' targets, that the wrong file was given."""
+    if ids["gold"] == ids["cheap"] and torch.equal(gold, cheap):
+        return [
+            "The gold and cheap rows are the same, labels and all, so each label counts twice. Check --cheap."
+        ]
+    warnings = []
+    if len(gold) > len(cheap):
+        warnings.append(
+            f"There are more gold rows than cheap ones ({len(gold):,} against {len(cheap):,}). Check that --gold "
+            "and --cheap are not swapped."
+        )
+    if (cheap == cheap[0]).all():
+        warnings.append(
+            "Every cheap row has the same label, so they teach nothing. Check that file's labels."
+        )
+    return warnings
+
+
 def _leaks(featuriser: Featuriser, splits: dict[str, Split], ids: dict[str, list[str]]) -> list[str]:
     """Ways in which the scored rows are not new. Cross-validation keeps relatives apart by itself."""
     name, warnings = "test" if "test" in splits else "gold", []
@@ -190,7 +211,9 @@ def _entry(name: str, fusion: Fusion, classifier: Classifier) -> Results:
     return {
         "status": "ok",
         "reason": None,
+        "method": name,
         "summary": SUMMARIES[name],
+        "settings": {},
         "predict_seconds": None,
         "diagnostics": found | tuned,
     }

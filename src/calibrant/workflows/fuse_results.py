@@ -109,10 +109,10 @@ def trust_statement(trust: Results) -> str:
 def budget_statement(plan: Results) -> str:
     best = plan["best"]
     parts = [f"{best[kind]:,} {kind}" for kind in ("gold", "cheap") if best[kind]]
-    gain = best["gain"] * 100
+    gain, noun = best["gain"] * 100, "label" if best["gold"] + best["cheap"] == 1 else "labels"
     outcome = "less than 0.1 points" if gain < 0.1 else f"roughly {gain:.1f} points"
     return (
         f"If a gold label costs {plan['gold_cost']:g} and a cheap one {plan['cheap_cost']:g}, a budget of "
-        f"{plan['budget']:,.10g} should buy {' and '.join(parts)} labels. "
+        f"{plan['budget']:,.10g} should buy {' and '.join(parts)} {noun}. "
         f"That is forecast to add {outcome} of accuracy."
     )
