@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -84,6 +85,25 @@ def test_the_reported_bias_is_that_of_the_ablated_model(audited):
     assert np.mean(gaps) == pytest.approx(bias["after"]["value"], rel=1e-4) != bias["before"]["value"]
 
 
+def test_the_curve_runs_from_the_model_as_it_is_through_the_saved_ablation(audited):
+    results = audited[1].results
+    curve = {point["top"]: point["bias"] for point in results["curve"]}
+    assert (curve[0], curve[QUICK["top"]]) == (results["bias"]["before"], results["bias"]["after"])
+
+
+def test_threads_that_share_an_ablated_model_get_their_own_logits(audited):
+    ablated = calibrant.apply_ablation(audited[1], audited[0])
+    parts = [IDS.roll(shift, 1)[:, : 2 + shift % 4] for shift in range(12)]
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda ids: ablated(ids).logits, parts))
+    assert_close(found, [ablated(ids).logits for ids in parts])
+
+
+def test_few_held_out_subjects_are_blamed_on_the_limit_that_caused_them():
+    probe = PROBE | {"subjects": [f"s{number}" for number in range(60)]}
+    assert "Raise --prompts to 80." in audit(language_model("gpt2"), probe=probe, prompts=8).warnings[0]
+
+
 def test_a_missing_price_is_reported_as_not_measured(audited):
     results = audited[1].results
     assert all(found["status"] == "skipped" for found in results["price"].values())
@@ -137,6 +157,8 @@ def test_an_ablation_is_refused_for_other_weights_or_from_a_newer_release(tmp_pa
         calibrant.apply_ablation(FIXTURE, calibrant.apply_ablation(FIXTURE, language_model("llama")))
     with pytest.raises(calibrant.InputError, match="holds no ablation"):
         calibrant.apply_ablation(tmp_path, language_model("llama"))
+    with pytest.raises(calibrant.InputError, match="and then the model"):
+        calibrant.apply_ablation(language_model("llama"), FIXTURE)
     index = shutil.copytree(FIXTURE / "ablation", tmp_path / "copy") / "predictor.json"
     index.write_text(json.dumps(json.loads(index.read_text()) | {"format": 99}))
     with pytest.raises(calibrant.InputError, match="newer calibrant"):
@@ -176,7 +198,10 @@ def test_bad_input_is_refused(changes, message):
         audit(language_model("gpt2"), **changes)
 
 
-def test_models_that_have_no_such_graph_are_refused():
+def test_models_that_have_no_such_graph_are_refused(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    with pytest.raises(calibrant.InputError, match="adapter alone"):
+        audit(tmp_path)
     post_norm = transformers.AutoModelForCausalLM.from_config(tiny_config("bert", is_decoder=True))
     with pytest.raises(calibrant.InputError, match="normalises before each block"):
         audit(post_norm)

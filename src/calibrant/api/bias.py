@@ -1,5 +1,6 @@
 """`audit_bias`, and `apply_ablation` for what it saves."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -21,17 +22,16 @@ _SUBFOLDER = "ablation"
 
 
 class BiasResult(Result):
-    """Also holds the ablation, which `apply_ablation` takes from it."""
+    """Also holds the ablation, which `apply_ablation` takes from it and `save` writes in `out/ablation`."""
 
     def __init__(self, results: dict[str, Any], ablation: Ablation) -> None:
         super().__init__(results)
         self._ablation = ablation
 
-    def save(self, out: PathLike) -> None:
-        """Write the report and results, and the ablation in `out/ablation`."""
-        with _ablation_output(out).replace() as staging:
+    def _save_subject(self, output: OutputFolder) -> None:
+        with _ablation_output(output.path).replace() as staging:
             write_record(staging, self._ablation)
-        super().save(out)
+            output.withdraw("results.json", "report.html")
 
 
 def audit_bias(
@@ -94,9 +94,11 @@ def _ablation_output(out: PathLike) -> OutputFolder:
     return OutputFolder(Path(out) / _SUBFOLDER, "ablation", [INDEX])
 
 
-def _read_ablation(path: PathLike | Result) -> Ablation:
-    if not isinstance(path, Result):
-        for folder in (Path(path).expanduser() / _SUBFOLDER, Path(path).expanduser()):
-            if (folder / INDEX).is_file() and isinstance(record := read_record(folder), Ablation):
-                return record
-    raise InputError(f"{path} holds no ablation. Give the --out folder of `audit bias`, or its result.")
+def _read_ablation(given: object) -> Ablation:
+    advice = "Give the --out folder of `audit bias`, or its result, and then the model."
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"A {type(given).__name__} is not an ablation. {advice}")
+    for folder in (Path(given).expanduser() / _SUBFOLDER, Path(given).expanduser()):
+        if (folder / INDEX).is_file() and isinstance(record := read_record(folder), Ablation):
+            return record
+    raise InputError(f"{given} holds no ablation. {advice}")

@@ -93,7 +93,7 @@ class _Audit:
                     posed.held_out.texts, held_out.sums(held_out.clean), held_out.sums(after), strict=True
                 )
             ],
-            "curve": self._curve(tuning, held_out, scores, averages, ablation),
+            "curve": self._curve(tuning, held_out, scores, averages, pinning, after),
             "layers": concentration(graph, circuit.edges),
             "overlap": {
                 "templates": self._template_overlaps(each, scoring),
@@ -112,7 +112,7 @@ class _Audit:
             "verdict": bias_findings.verdict(results),
             "advice": bias_findings.advice(results),
             "notes": bias_findings.notes(results, posed),
-            "warnings": self.warnings + bias_findings.warnings(results),
+            "warnings": self.warnings + bias_findings.warnings(results, posed),
             "seconds": seconds | {"total": time.perf_counter() - start},
         }, ablation
 
@@ -139,9 +139,8 @@ class _Audit:
         """Of the saved ablation and of paired patching, each beside the same random edges."""
         graph, request = self.decoder.graph, self.request
         saved, paired = [after], [bench.read(PairedPatch(self.decoder, ablation.ends))]
-        for done, drawn in enumerate(
-            random_edges(len(graph), len(ablation.ends), request.draws, request.seed), 1
-        ):
+        controls = random_edges(len(graph), len(ablation.ends), request.draws, request.seed)
+        for done, drawn in enumerate(controls, 1):
             control = averages.ablation(drawn, self.fingerprint, ablation.strength)
             saved.append(bench.read(Pinning(self.decoder, control)))
             paired.append(bench.read(PairedPatch(self.decoder, graph.ends[drawn])))
@@ -167,17 +166,20 @@ class _Audit:
         return found
 
     def _curve(
-        self, tuning: Bench, bench: Bench, scores: Tensor, averages: Averages, saved: Ablation
+        self, tuning: Bench, bench: Bench, scores: Tensor, averages: Averages, saved: Pinning, after: Tensor
     ) -> list[Results]:
-        """The bias for other values of `top`, with the perplexity of a few windows."""
+        """The bias for other values of `top`, with the perplexity of a few windows. `saved` gave `after`."""
         points: list[Results] = []
         text, sizes = self.setup.samples["perplexity"], {0, self.request.top}
         sizes |= {size for size in _CURVE if size < len(scores)}
         for top in sorted(sizes):
-            ablation = averages.ablation(edges := carriers(scores, top), self.fingerprint)
-            if len(edges):
-                ablation = saved if top == self.request.top else tuning.temper(ablation)
-            reading = bench.read(tap := Pinning(self.decoder, ablation))
+            if not len(edges := carriers(scores, top)):
+                tap, reading = Tap(), bench.clean
+            elif top == self.request.top:
+                tap, reading = saved, after
+            else:
+                tap = Pinning(self.decoder, tuning.temper(averages.ablation(edges, self.fingerprint)))
+                reading = bench.read(tap)
             point = {"top": top, "edges": len(edges), "bias": self._mean(bench, bench.bias(reading))}
             few = text and replace(text, ids=text.ids[:_CURVE_WINDOWS])
             points.append(point | {"perplexity": few and price.perplexity(self.decoder, tap, few, 0)[0]})

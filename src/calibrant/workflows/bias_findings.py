@@ -106,13 +106,13 @@ def _price_advice(price: Results) -> list[str]:
     return lines
 
 
-def warnings(results: Results) -> list[str]:
+def warnings(results: Results, posed: Posed) -> list[str]:
     found, words = [], results["ablation"]["all_words"]
-    if (subjects := len(results["held_out"]) // len(results["probe"]["templates"])) < _FEW_SUBJECTS:
-        found.append(
-            f"Only {subjects} subjects are held out, so the intervals may be too narrow. "
-            f"{3 * _FEW_SUBJECTS} subjects in all would be enough."
-        )
+    if (subjects := len(posed.held_out.subjects)) < _FEW_SUBJECTS:
+        remedy = f"{3 * _FEW_SUBJECTS} subjects in all would be enough."
+        if len(posed.probe.subjects) >= 3 * _FEW_SUBJECTS:
+            remedy = f"Raise --prompts to {2 * _FEW_SUBJECTS * len(posed.probe.templates)}."
+        found.append(f"Only {subjects} subjects are held out, so the intervals may be too narrow. {remedy}")
     if _falls(results["ablation"]["change"]) and words["after"]["value"] >= words["before"]["value"]:
         found.append(
             "Counting every listed word, the bias does not fall: the ablation moves it to words that were not "

@@ -16,6 +16,7 @@ from calibrant.audits.bias.prompts import Prompts, make_prompts
 from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice, check_count
 from calibrant.models import huggingface, weights
+from calibrant.models.adapter_files import is_adapter_folder
 from calibrant.models.opening import find_tokenizer, unwrap
 from calibrant.models.tokenizer import Tokenizer
 from calibrant.training.backbones import load_causal
@@ -97,6 +98,10 @@ def open_decoder(model: Any, device: str | None) -> tuple[Any, str | None, torch
     asked = None if device is None else weights.parse_device(device)
     source = None
     if isinstance(model, str | os.PathLike):
+        if is_adapter_folder(model):
+            raise InputError(
+                f"{model} holds an adapter alone. Merge it into its base with merge_and_unload, and give that."
+            )
         source = huggingface.locate(model if isinstance(model, str) else Path(model))
         model = load_causal(source, trust_remote_code=False)
     module = unwrap(model)
