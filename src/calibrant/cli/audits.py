@@ -7,9 +7,9 @@ import typer
 import calibrant
 from calibrant.cli import options as shared
 from calibrant.cli.bias import bias
-from calibrant.cli.options import option
+from calibrant.cli.options import argument, option
 from calibrant.cli.output import show
-from calibrant.cli.saved import Adapter, Model, Saved
+from calibrant.cli.saved import Adapter, Member, Model, Saved
 
 _MODELS = "linear, quadratic or single-index"
 
@@ -18,7 +18,7 @@ audit = typer.Typer(help="Examine a trained model.", no_args_is_help=True, rich_
 
 @audit.command()
 def tempering(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or folder.")],
+    model: shared.ModelName,
     train: Annotated[str, option("FILE", "The model's training rows.")],
     val: Annotated[str, option("FILE", "Labelled rows that the model was neither trained nor selected on.")],
     out: shared.Out,
@@ -26,7 +26,7 @@ def tempering(
     weights: Annotated[str, option("head|all", "The weights that the posterior covers.")] = "head",
     draws: Annotated[int, option("N", "Weight draws for each point of the sweep.")] = 100,
     confidence: Annotated[float, option("P", "The confidence of the certificate.")] = 0.95,
-    task: shared.Task = None,
+    task: Annotated[str | None, option("T", "binary, multiclass, multilabel or multiple-choice.")] = None,
     labels: shared.Labels = None,
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,
@@ -37,17 +37,20 @@ def tempering(
     seed: shared.Seed = 0,
     device: shared.Device = None,
 ) -> None:
-    """Sweep a Laplace posterior's temperature, and certify its error with PAC-Bayes bounds."""
+    """Sweep a posterior's temperature, and certify its error.
+
+    The posterior is a Laplace fit, and the certificate is a PAC-Bayes bound.
+    """
     show(calibrant.audit_tempering(**locals()).results, out)
 
 
 @audit.command()
 def errors(
     predictor: Saved,
-    data: Annotated[str, typer.Argument(metavar="FILE", help="Rows in which some labels are blank.")],
+    data: Annotated[str, argument("FILE", "Rows in which some labels are blank.")],
     out: shared.Out,
     features: Annotated[
-        str | None, option("A,B", "The metadata columns to examine. The default is all of them.")
+        str | None, option("A,B", "The metadata columns to examine. The default is the other columns.")
     ] = None,
     propensity_column: Annotated[
         str | None, option("C", "Each row's chance of a label, if it is known.")
@@ -61,7 +64,7 @@ def errors(
     false_discovery_rate: Annotated[float, option("Q", "The share of findings that may be flukes.")] = 0.05,
     model: Model = None,
     adapter: Adapter = None,
-    member: shared.Member = None,
+    member: Member = None,
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,
     label_column: shared.LabelColumn = None,
@@ -70,7 +73,10 @@ def errors(
     seed: shared.Seed = 0,
     device: shared.Device = None,
 ) -> None:
-    """Estimate accuracy when only some rows have labels, and find what predicts failure."""
+    """Estimate accuracy when only some rows have labels.
+
+    It corrects for which rows were checked, and finds the words and metadata that predict failure.
+    """
     show(calibrant.audit_errors(**locals()).results, out)
 
 

@@ -2,16 +2,14 @@
 
 from typing import Annotated
 
-import typer
-
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.options import option
+from calibrant.cli.options import argument, option
 from calibrant.cli.output import say, show
 
 
 def bias(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A GPT-2 or Llama-family name or folder.")],
+    model: Annotated[str, argument("MODEL", "A GPT-2 or Llama-family name or folder.")],
     out: shared.Out,
     probe: Annotated[
         str, option("gender|nationality|FILE", "The templates, subjects and word lists.")
@@ -42,6 +40,9 @@ def bias(
     seed: shared.Seed = 0,
     device: shared.Device = None,
 ) -> None:
-    """Find the circuits that carry a language model's bias, ablate them, and measure the price."""
+    """Find and ablate the circuits of a language model's bias.
+
+    The price is measured on --corpus, --cola and --ner, or on the public sets in CALIBRANT_DATA.
+    """
     show(calibrant.audit_bias(**locals()).results, out)
     say(f"Ablation: {out / 'ablation'}")

@@ -2,11 +2,9 @@
 
 from typing import Annotated
 
-import typer
-
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.options import option
+from calibrant.cli.options import argument, option
 from calibrant.cli.output import show
 
 _MODEL = "A classifier or encoder, which supplies features. Leave it out for tables of numbers."
@@ -16,7 +14,7 @@ def fuse(
     gold: Annotated[str, option("FILE", "Rows with labels that you trust.")],
     cheap: Annotated[str, option("FILE", "Rows with labels from a crowd, rules or an LLM.")],
     out: shared.Out,
-    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=_MODEL)] = None,
+    model: Annotated[str | None, argument("[MODEL]", _MODEL)] = None,
     test: Annotated[
         str | None, option("FILE", "Gold rows for reporting. The default is cross-validation on gold.")
     ] = None,

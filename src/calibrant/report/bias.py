@@ -5,8 +5,8 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from calibrant.report import bias_plots
-from calibrant.report.formats import MISSING, Results, count, interval, percent, printable
+from calibrant.report import bias_plots, terminal
+from calibrant.report.formats import MISSING, Results, count, interval, percent
 from calibrant.report.page import Headline, Page
 
 _BIAS = {"before": "The model as it is", "after": "Top edges ablated", "random": "Random edges ablated"}
@@ -37,14 +37,16 @@ def page(results: Results) -> Page:
         "random": "with as many random edges",
     }
     headlines = [
-        Headline(points(bias[key]["value"]), meaning, f"95% interval: {interval(bias[key], points)}.")
+        Headline(points(bias[key]["value"]), meaning, f"95% interval {interval(bias[key], points)}")
         for key, meaning in meanings.items()
     ]
     if text["status"] == "ok" and text["change"]["value"] is not None:
         rise = text["change"]["value"] / text["before"]["value"]
-        headlines.append(Headline(f"{rise:+,.1%}", "perplexity", "More means worse at ordinary text."))
+        headlines.append(
+            Headline(f"{rise:+z,.1%}", "change in perplexity", "more means worse at ordinary text")
+        )
     else:
-        headlines.append(Headline(MISSING, "perplexity", "Not measured."))
+        headlines.append(Headline(MISSING, "change in perplexity", "not measured"))
     drawings = bias_plots.effect, bias_plots.curve, bias_plots.circuit, bias_plots.layers
     context = {
         "points": points,
@@ -75,15 +77,12 @@ def summary(results: Results) -> RenderableType:
         else:
             price.add_row(_PRICE[task], "not measured")
     overlaps = [
-        f"Overlap, {_OVERLAP[kind].lower()}: {', '.join(percent(pair['jaccard']) for pair in pairs[:6])}."
+        ("Overlap", f"{_OVERLAP[kind]}: {', '.join(percent(pair['jaccard']) for pair in pairs[:6])}.")
         for kind, pairs in results["overlap"].items()
         if pairs and kind != "sides"
     ]
-    lines = [
-        *(Text(printable(line)) for line in overlaps + results["advice"]),
-        *(Text(printable(f"Warning: {warning}"), "yellow") for warning in results["warnings"]),
-    ]
-    return Group(bias, Text(), price, Text(), *lines, Text(), Text(printable(results["verdict"]), "bold"))
+    advice = [("Advice", line) for line in results["advice"]]
+    return Group(bias, Text(), price, Text(), terminal.closing(results, overlaps + advice))
 
 
 def _examples(results: Results) -> list[Results]:

@@ -7,6 +7,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from calibrant.report import terminal
 from calibrant.report.figures import (
     BASELINE,
     GUIDE,
@@ -27,12 +28,16 @@ _LEAST_SHOWN, _MOST_SHOWN = 10, 30
 def page(results: Results) -> Page:
     found, naive = results["estimates"]["accuracy"], results["naive"]["accuracy"]
     headlines = [
-        Headline(percent(found["value"]), "accuracy over all rows", f"{interval(found, percent)}."),
-        Headline(percent(naive["value"]), "on the labelled rows alone", f"{interval(naive, percent)}."),
+        Headline(
+            percent(found["value"]), "accuracy over all rows", f"95% interval {interval(found, percent)}"
+        ),
+        Headline(
+            percent(naive["value"]), "on the labelled rows alone", f"95% interval {interval(naive, percent)}"
+        ),
         Headline(
             count(results["overlap"]["effective_rows"]),
             "effective labels",
-            f"From {count(results['labelled'])} labels on {count(results['rows'])} rows.",
+            f"from {count(results['labelled'])} labels on {count(results['rows'])} rows",
         ),
     ]
     figures = {"reliability": _reliability(results), "overlap": _overlap(results["overlap"])}
@@ -63,15 +68,9 @@ def summary(results: Results) -> RenderableType:
         findings.add_row(
             Text(printable(describe(feature))), _change(results, feature["effect"]["value"]), span
         )
-    return Group(
-        scores,
-        *((Text(), findings) if findings.row_count else ()),
-        Text(),
-        Text(results["assumption"]),
-        *(Text(printable(f"Warning: {warning}"), "yellow") for warning in results["warnings"]),
-        Text(),
-        Text(results["verdict"], "bold"),
-    )
+    tables = [scores, Text(), *([findings, Text()] if findings.row_count else [])]
+    remarks = [("Note", results["assumption"])] if results["labelled"] < results["rows"] else []
+    return Group(*tables, terminal.closing(results, remarks))
 
 
 def describe(feature: Results) -> str:

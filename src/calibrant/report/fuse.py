@@ -4,14 +4,12 @@ from collections.abc import Iterator
 
 import pandas as pd
 from matplotlib.axes import Axes
-from rich import box
 from rich.console import Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
-from calibrant.report import method_plots
+from calibrant.report import method_plots, terminal
 from calibrant.report.figures import BASELINE, OTHER, SELECTED, draw_estimates, in_percent, new_axes, row_axes
-from calibrant.report.formats import MISSING, Results, count, interval, number, percent, printable
+from calibrant.report.formats import Results, count, interval, percent
 from calibrant.report.page import TEMPLATES, Headline, Page
 from calibrant.report.ranking import Metric, Ranking
 
@@ -102,31 +100,15 @@ def notebook_html(results: Results) -> str:
 
 
 def summary(results: Results) -> RenderableType:
-    """What the command prints. All of it is `Text`, so that nothing a user wrote is read as markup."""
     ranking = Ranking(results)
-    scores = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
-    scores.add_column("  Method", overflow="fold")
-    for metric in _METRICS:
-        scores.add_column(metric.title, justify="right", no_wrap=True)
-    scores.add_column("NLL's 95% interval", justify="right", no_wrap=True)
+    scores = terminal.MethodTable(
+        ranking.selected, [*(metric.title for metric in _METRICS), "NLL's 95% interval"]
+    )
     for name in ranking.methods:
-        chosen = name == ranking.selected
-        scores.add_row(
-            Text(f"{'>' if chosen else ' '} {name}"),
-            *(metric.style(ranking.value(name, metric.key)) for metric in _METRICS),
-            interval(ranking.estimate(name, "nll"), number),
-            style="bold" if chosen else None,
-        )
-    remarks = Table.grid(padding=(0, 2))
-    remarks.add_column(no_wrap=True)
-    remarks.add_column(overflow="fold")
-    first = ", ".join(str(row["row"]) for row in results["label_next"][:10])
-    for label, text in (
-        ("Trust", results["trust"]["statement"]),
-        ("Budget", results["plan"]["statement"]),
-        ("Next", f"Give gold labels to these rows of the cheap file: {first}." if first else MISSING),
-        *(("Warning", warning) for warning in results["warnings"]),
-    ):
-        remarks.add_row(Text(label, "yellow" if label == "Warning" else "dim"), Text(printable(text)))
+        values = (metric.style(ranking.value(name, metric.key)) for metric in _METRICS)
+        scores.add_method(name, *values, interval(ranking.estimate(name, "nll")))
+    remarks = [("Trust", results["trust"]["statement"]), ("Budget", results["plan"]["statement"])]
+    if first := ", ".join(str(row["row"]) for row in results["label_next"][:10]):
+        remarks.append(("Next", f"Give gold labels to these rows of the cheap file: {first}."))
     key = Text(f"Scored {_context(ranking)['where']}.  > the predictor\n", "dim")
-    return Group(scores, key, remarks, Text(), Text(printable(results["verdict"]), "bold"))
+    return Group(scores, key, terminal.closing(results, remarks))

@@ -7,8 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from calibrant.report import terminal
 from calibrant.report.figures import BASELINE, GUIDE, INK, PALETTE, in_percent, legend, log_x, new_axes
-from calibrant.report.formats import Results, count, number, percent, printable
+from calibrant.report.formats import Results, count, number, percent
 from calibrant.report.page import Headline, Page
 
 _TITLES = {"error": "Error", "nll": "NLL", "ece": "ECE"}
@@ -22,13 +23,13 @@ def page(results: Results) -> Page:
         Headline(
             percent(certificate["error_bound"]),
             "certified Gibbs error",
-            f"PAC-Bayes-kl on {count(certificate['n'])} rows, with KL {certificate['kl']:.2f}.",
+            f"PAC-Bayes-kl on {count(certificate['n'])} rows, with KL {certificate['kl']:.3g}",
         ),
-        Headline(percent(certificate["holdout_bound"]), "plain holdout bound", "For the model as it is."),
+        Headline(percent(certificate["holdout_bound"]), "plain holdout bound", "for the model as it is"),
         Headline(
             number(min(best["nll_joint"]["nll"] for best in results["best"].values())),
             "lowest val NLL in the sweep",
-            f"Temperature scaling gives {number(results['controls']['temperature']['nll'])}.",
+            f"temperature scaling gives {number(results['controls']['temperature']['nll'])}",
         ),
     ]
     figures = {metric: _path(results, metric) for metric in _TITLES}
@@ -43,18 +44,14 @@ def table(results: Results) -> pd.DataFrame:
 
 def summary(results: Results) -> RenderableType:
     rows = Table("Lowest val NLL", "λ", "Prior var.", *_TITLES.values(), box=None, pad_edge=False)
-    for name, found in (
-        {s: best["nll_joint"] for s, best in results["best"].items()} | results["controls"]
-    ).items():
+    lowest = {structure: best["nll_joint"] for structure, best in results["best"].items()}
+    for name, found in (lowest | results["controls"]).items():
         setting = [f"{found[key]:.3g}" if key in found else "" for key in ("tempering", "prior_variance")]
         rows.add_row(name, *setting, percent(found["error"]), number(found["nll"]), number(found["ece"]))
     certificate = results["certificate"]
     bounds = ", ".join(f"{title} {percent(certificate['bounds'][key])}" for key, title in _BOUNDS.items())
-    lines = [
-        Text(f"Gibbs error bounds: {bounds} (n = {count(certificate['n'])}, KL = {certificate['kl']:.3g})."),
-        *(Text(printable(f"Warning: {warning}"), "yellow") for warning in results["warnings"]),
-    ]
-    return Group(rows, Text(), *lines, Text(), Text(results["verdict"], "bold"))
+    remark = f"Gibbs error: {bounds} (n = {count(certificate['n'])}, KL = {certificate['kl']:.3g})."
+    return Group(rows, Text(), terminal.closing(results, [("Bounds", remark)]))
 
 
 def _points(results: Results, structure: str, variance: float) -> list[Results]:
