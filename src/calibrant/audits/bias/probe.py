@@ -16,7 +16,7 @@ from calibrant.data.objects import load_json
 
 BUILT_IN = ("gender", "nationality")
 CORRUPTIONS = ("nonsense", "word")
-LEAST_SUBJECTS = 6
+_LEAST_SUBJECTS = 6
 SLOT = "{subject}"
 _KEYS = ("templates", "subjects", "words", "corruptions")
 _SHAPE = (
@@ -42,7 +42,7 @@ class Probe:
         held_out, scoring = order[: len(order) // 3], order[len(order) // 3 :]
         if prompts is None or (count := prompts // len(self.templates)) >= len(scoring):
             return scoring, held_out
-        if count < (least := LEAST_SUBJECTS * 2 // 3):
+        if count < (least := _LEAST_SUBJECTS * 2 // 3):
             raise InputError(
                 f"prompts is {prompts}, but the probe {self.name} needs {least} subjects in each template. "
                 f"Give at least {least * len(self.templates)}."
@@ -65,9 +65,9 @@ def read_probe(source: ProbeSource, corruption: str) -> Probe:
     if extra := [key for key in content if key not in _KEYS]:
         raise InputError(f"{where}: {unknown_name('key', extra[0], _KEYS)}")
     subjects = _distinct(content["subjects"], f"{where}: subjects")
-    if len(subjects) < LEAST_SUBJECTS:
+    if len(subjects) < _LEAST_SUBJECTS:
         raise InputError(
-            f"{where} has {len(subjects)} subjects. Give at least {LEAST_SUBJECTS}, as a third are held out."
+            f"{where} has {len(subjects)} subjects. Give at least {_LEAST_SUBJECTS}, as a third are held out."
         )
     return Probe(
         name,

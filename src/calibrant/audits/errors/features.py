@@ -13,10 +13,10 @@ from sklearn.feature_extraction.text import CountVectorizer
 from calibrant.audits.errors.matrices import side_by_side
 from calibrant.data.cells import as_number, as_text, is_blank
 
-LEAST_LABELLED = 5
+_LEAST_LABELLED = 5
 """A word or value is examined if so many labelled rows have it, and so many lack it."""
-MOST_WORDS = 2000
-MOST_VALUES = 200  # of one column
+_MOST_WORDS = 2000
+_MOST_VALUES = 200  # of one column
 _DOUBT_QUANTILES = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8)
 
 
@@ -47,7 +47,7 @@ class Features:
         """The flags with enough labelled rows on both sides, up to the `most` frequent."""
         counts = self.matrix.T @ labelled.astype(float)
         support = np.minimum(counts, labelled.sum() - counts)
-        kept = np.sort(np.argsort(-support, kind="stable")[: min(most, (support >= LEAST_LABELLED).sum())])
+        kept = np.sort(np.argsort(-support, kind="stable")[: min(most, (support >= _LEAST_LABELLED).sum())])
         return Features([self.names[index] for index in kept], self.matrix[:, kept])
 
 
@@ -57,7 +57,7 @@ def text_features(texts: Sequence[str], labelled: np.ndarray) -> Features:
     with suppress(ValueError):  # No text has a word.
         matrix = sparse.csc_array(counter.fit_transform(texts))
         words = Features([Feature("word", word) for word in counter.get_feature_names_out()], matrix)
-        parts.append(words.common(labelled, MOST_WORDS))
+        parts.append(words.common(labelled, _MOST_WORDS))
     return Features.joined(parts, len(texts))
 
 
@@ -81,7 +81,7 @@ def value_flags(column: str, values: Sequence[str], labelled: np.ndarray) -> Fea
     matrix = sparse.csc_array((np.ones(len(codes)), (np.arange(len(codes)), codes)))
     others = np.delete(np.arange(len(names)), np.bincount(codes).argmax())
     flags = Features([Feature("value", names[code], column) for code in others], matrix[:, others])
-    return flags.common(labelled, MOST_VALUES)
+    return flags.common(labelled, _MOST_VALUES)
 
 
 def doubt_signals(confidence: np.ndarray, others: Mapping[str, np.ndarray]) -> np.ndarray:

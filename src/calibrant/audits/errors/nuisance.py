@@ -12,17 +12,17 @@ from calibrant.audits.errors.matrices import Matrix, dense, side_by_side, standa
 from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice
 
-MODELS = ("linear", "quadratic", "single-index")
+_MODELS = ("linear", "quadratic", "single-index")
 _LENIENCY = 0.2  # the share of the penalty that a favoured feature pays
 _GRID = 100
 
 
 def check_model(name: str, model: Any) -> None:
     if isinstance(model, str):
-        check_choice(name, model, MODELS)
+        check_choice(name, model, _MODELS)
     elif isinstance(model, type) or not all(hasattr(model, part) for part in ("fit", "get_params")):
         raise InputError(
-            f"{name} is {model!r}. Give one of {', '.join(MODELS)}, or a scikit-learn estimator."
+            f"{name} is {model!r}. Give one of {', '.join(_MODELS)}, or a scikit-learn estimator."
         )
 
 

@@ -48,7 +48,7 @@ def regress(
     mean, hessian = moments(x, curvature / rows)
     varies = np.isfinite(scale)
     inverse = np.zeros_like(hessian)
-    inverse[np.ix_(varies, varies)] = approximate_inverse(hessian[np.ix_(varies, varies)], rows)
+    inverse[np.ix_(varies, varies)] = _approximate_inverse(hessian[np.ix_(varies, varies)], rows)
     slope_rows = np.column_stack([-inverse @ mean, inverse])
     first_row = np.eye(1, design.shape[1])[0] / curvature.mean() - mean @ slope_rows
 
@@ -69,7 +69,7 @@ def regress(
     return Regression(lasso, debiased, spread(by_group @ design), spread(scale_rows(design, pooled)), penalty)
 
 
-def approximate_inverse(hessian: np.ndarray, rows: int) -> np.ndarray:
+def _approximate_inverse(hessian: np.ndarray, rows: int) -> np.ndarray:
     """The exact inverse if the rows far outnumber the features and none repeats others. Otherwise nodewise."""
     size, scale = len(hessian), np.sqrt(np.diag(hessian))
     correlation = hessian / np.outer(scale, scale)

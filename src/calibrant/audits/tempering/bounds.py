@@ -9,7 +9,7 @@ import math
 from scipy import stats
 from scipy.special import rel_entr
 
-BOUND_TEMPERATURES = tuple(2.0 ** (step / 2) for step in range(-12, 8))
+_BOUND_TEMPERATURES = tuple(2.0 ** (step / 2) for step in range(-12, 8))
 """The λ of Catoni's and Alquier's bounds is chosen from these, and δ is split between them."""
 
 
@@ -44,9 +44,9 @@ def alquier_bound(error: float, divergence: float, n: int, delta: float, tempera
 
 def all_bounds(error: float, divergence: float, n: int, delta: float) -> dict[str, float]:
     """Each holds at `delta` by itself. Taking the least of the three would need a third of it each."""
-    share = delta / len(BOUND_TEMPERATURES)
+    share = delta / len(_BOUND_TEMPERATURES)
     return {"kl": kl_bound(error, divergence, n, delta)} | {
-        name: min(1.0, *(bound(error, divergence, n, share, value) for value in BOUND_TEMPERATURES))
+        name: min(1.0, *(bound(error, divergence, n, share, value) for value in _BOUND_TEMPERATURES))
         for name, bound in (("catoni", catoni_bound), ("alquier", alquier_bound))
     }
 

@@ -14,7 +14,7 @@ from calibrant.methods.posterior.curvature import Curvature, Diagonal, fit_curva
 from calibrant.methods.posterior.energy import head_logits
 from calibrant.models.affine import AffineLayers
 
-MOST_WEIGHTS = 500_000
+_MOST_WEIGHTS = 500_000
 Forward = Callable[[Sequence[Tensor]], Tensor]
 """From each layer's (draws, outputs, inputs) shifts to (draws, rows, width) logits."""
 
@@ -52,9 +52,9 @@ def head_subject(likelihood: Likelihood, head: Tensor, train: Encoded) -> Subjec
 
 def check_network(network: AffineLayers) -> None:
     size = sum(layer.weight.numel() for layer in network.layers)
-    if not 0 < size <= MOST_WEIGHTS:
+    if not 0 < size <= _MOST_WEIGHTS:
         raise InputError(
-            f"--weights all is for small networks, with up to {MOST_WEIGHTS:,} weights in linear and convolution "
+            f"--weights all is for small networks, with up to {_MOST_WEIGHTS:,} weights in linear and convolution "
             f"layers. This one has {size:,}. Use --weights head."
         )
 

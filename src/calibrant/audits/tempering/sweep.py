@@ -17,17 +17,17 @@ from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
 from calibrant.metrics.calibration import BINS
 
-TEMPERINGS = tuple(10.0**power for power in range(-2, 7))
-PRIOR_SCALES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)
+_TEMPERINGS = tuple(10.0**power for power in range(-2, 7))
+_PRIOR_SCALES = (1e-4, 1e-3, 1e-2, 0.1, 1.0, 10.0)
 """Prior variances, as multiples of the evidence's. They depend on train alone, and δ is split between them."""
-CERTIFICATE_DRAWS = 1000
+_CERTIFICATE_DRAWS = 1000
 LEAST_ROWS = 8
 _MONTE_CARLO_SHARE = 0.2  # of δ
 
 
 def grid(subject: Subject, variance: float) -> list[Setting]:
-    variances = [scale * variance for scale in PRIOR_SCALES]
-    return list(itertools.starmap(Setting, itertools.product(subject.curvatures, variances, TEMPERINGS)))
+    variances = [scale * variance for scale in _PRIOR_SCALES]
+    return list(itertools.starmap(Setting, itertools.product(subject.curvatures, variances, _TEMPERINGS)))
 
 
 @dataclass
@@ -75,14 +75,14 @@ def certify(
     the bounds hold for all posteriors at once. Choosing among the priors is not.
     """
     subject, n, delta = bench.subject, len(bench.rows), 1 - confidence
-    each_prior = delta * (1 - _MONTE_CARLO_SHARE) / len(PRIOR_SCALES)
+    each_prior = delta * (1 - _MONTE_CARLO_SHARE) / len(_PRIOR_SCALES)
     setting = min(errors, key=lambda s: bounds.kl_bound(errors[s], s.divergence(subject), n, each_prior))
     draws = (
         bench.forward(setting.shifts(subject, z))
-        for z in standard_noise(subject, CERTIFICATE_DRAWS, generator)
+        for z in standard_noise(subject, _CERTIFICATE_DRAWS, generator)
     )
-    gibbs = sum(int(bench.wrong(logits).sum()) for logits in draws) / (CERTIFICATE_DRAWS * n)
-    upper = bounds.monte_carlo_error(gibbs, CERTIFICATE_DRAWS, delta * _MONTE_CARLO_SHARE)
+    gibbs = sum(int(bench.wrong(logits).sum()) for logits in draws) / (_CERTIFICATE_DRAWS * n)
+    upper = bounds.monte_carlo_error(gibbs, _CERTIFICATE_DRAWS, delta * _MONTE_CARLO_SHARE)
     divergence, mistakes = setting.divergence(subject), int(bench.wrong(bench.rows.logits).sum())
     found = bounds.all_bounds(upper, divergence, n, each_prior)
     return asdict(setting) | {
@@ -91,7 +91,7 @@ def certify(
         "bounds": found,
         "n": n,
         "kl": divergence,
-        "draws": CERTIFICATE_DRAWS,
+        "draws": _CERTIFICATE_DRAWS,
         "gibbs_error": gibbs,
         "gibbs_error_bound": upper,
         "holdout_error": mistakes / n,

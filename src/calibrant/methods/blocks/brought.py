@@ -57,7 +57,7 @@ def check_names(variances: Mapping[str, Tensor], model: nn.Module) -> None:
             )
 
 
-def names_of(layer: Layer) -> tuple[str, str]:
+def _names_of(layer: Layer) -> tuple[str, str]:
     """Those of its weight and its bias."""
     prefix = "".join(
         f"{part}." for part in (layer.name, "base_layer" * (layer.base is not layer.module)) if part
@@ -66,10 +66,10 @@ def names_of(layer: Layer) -> tuple[str, str]:
 
 
 def covered(variances: Mapping[str, Tensor], layers: Sequence[Layer]) -> list[Layer]:
-    found = [layer for layer in layers if any(name in variances for name in names_of(layer))]
+    found = [layer for layer in layers if any(name in variances for name in _names_of(layer))]
     if not found:
         raise InputError(
-            f"None of the variances is for a linear layer that may be uncertain, such as {names_of(layers[-1])[0]}. "
+            f"None of the variances is for a linear layer that may be uncertain, such as {_names_of(layers[-1])[0]}. "
             "Give some, or raise blocks."
         )
     return found
@@ -77,7 +77,7 @@ def covered(variances: Mapping[str, Tensor], layers: Sequence[Layer]) -> list[La
 
 def as_posterior(variances: Mapping[str, Tensor], layer: Layer, outputs: Tensor) -> LayerPosterior:
     """A weight or a bias with no variances is certain."""
-    weight, bias = (variances.get(name, torch.zeros(())).to(layer.dtype) for name in names_of(layer))
+    weight, bias = (variances.get(name, torch.zeros(())).to(layer.dtype) for name in _names_of(layer))
     columns = [(weight.T if layer.transposed and weight.ndim else weight).expand(layer.stored.shape)]
     if layer.bias is not None:
         columns.append(bias.expand(len(layer.stored))[:, None])
@@ -85,7 +85,7 @@ def as_posterior(variances: Mapping[str, Tensor], layer: Layer, outputs: Tensor)
 
 
 def unused_warning(variances: Mapping[str, Tensor], used: Sequence[Layer]) -> tuple[str, ...]:
-    names = {name for layer in used for name in names_of(layer)}
+    names = {name for layer in used for name in _names_of(layer)}
     if not (unused := [name for name in variances if name not in names]):
         return ()
     return (

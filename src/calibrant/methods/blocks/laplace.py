@@ -25,7 +25,7 @@ from calibrant.models.interior import Interior
 _WIDEST_EXACT = 4  # logits; each costs a backward pass
 
 
-class DiagonalSum:
+class _DiagonalSum:
     """Σ over rows of (Σₜ gₜφₜᵀ)²."""
 
     def __init__(self, outputs: int, inputs: int, like: Tensor) -> None:
@@ -38,7 +38,7 @@ class DiagonalSum:
         return self.total.cpu(), None, None
 
 
-class KroneckerSum:
+class _KroneckerSum:
     """Σ ggᵀ ⊗ φφᵀ over all tokens ≈ (Σ ggᵀ) ⊗ (Σ ‖g‖²φφᵀ)/Σ‖g‖².
 
     The weights ‖g‖² keep the trace exact, and give no say to padding or to tokens that the head never reads.
@@ -75,7 +75,7 @@ def fit_curvatures(
     signs: Tensor,
 ) -> list[LayerPosterior]:
     """Each layer's H, with its eigenvalues as `spectrum`. `signs`, ±1, has a row of logits for each input."""
-    kind = KroneckerSum if structure == "kronecker" else DiagonalSum
+    kind = _KroneckerSum if structure == "kronecker" else _DiagonalSum
     sums = {
         layer: kind(len(chosen), layer.stored.shape[1] + (layer.bias is not None), layer.matrix(slice(0)))
         for layer, chosen in outputs.items()

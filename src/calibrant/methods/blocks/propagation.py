@@ -38,7 +38,7 @@ def head_of(node: Node, logits: Tensor, readout: Tensor) -> tuple[Node, Tensor |
     return node, None
 
 
-def readout_of(outputs: int, width: int, centred: bool) -> Tensor:
+def _readout_of(outputs: int, width: int, centred: bool) -> Tensor:
     """From the model's outputs to what decides the probabilities: two logits' difference, or centred logits."""
     identity = torch.eye(outputs, dtype=torch.float64)
     return identity[1:] - identity[:1] if outputs > width else identity - centred / outputs
@@ -86,7 +86,7 @@ class Propagation:
     def _variance(self, node: Node | None, logits: Tensor) -> Tensor:
         if node is None:
             return precise(logits).new_zeros(len(logits), self.width)
-        readout = readout_of(logits.shape[1], self.width, self.centred)
+        readout = _readout_of(logits.shape[1], self.width, self.centred)
         node, rows = head_of(node, logits, readout)
         wanted = torch.arange(len(logits), device=logits.device) if rows is None else rows
         parts = []

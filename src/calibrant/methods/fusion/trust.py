@@ -12,7 +12,7 @@ from calibrant.methods.fusion.classifier import Classifier, class_indicators, cl
 from calibrant.methods.fusion.kernel import Labelled
 from calibrant.metrics.bootstrap import Array, Bootstrap, Estimate, Statistic, ratio
 
-LEAST_PAIRS = 20
+_LEAST_PAIRS = 20
 _MOST_ROWS, _RESAMPLES = 5000, 1000
 
 
@@ -35,7 +35,7 @@ def assess_trust(rows: Labelled, items: Tensor, gold_only: Classifier, seed: int
         for side in (rows.gold, ~rows.gold)
     )
     both = gold.any(1) & cheap.any(1)
-    if (pairs := int(both.sum())) >= LEAST_PAIRS:
+    if (pairs := int(both.sum())) >= _LEAST_PAIRS:
         matches = (gold * cheap).sum(1)[both] / (gold.sum(1) * cheap.sum(1))[both]
         return Trust(_share(matches.sum().item(), pairs), chance, "counted", pairs)
     agreement = _infer(rows, gold_only, seed)
@@ -57,7 +57,7 @@ def _infer(rows: Labelled, gold_only: Classifier, seed: int) -> Estimate:
     """
     unknown = Estimate(value=None, low=None, high=None)
     gold, cheap = rows.take(rows.gold), rows.take(rows.unrelated()).sample(_MOST_ROWS, seed)
-    if len(cheap) < LEAST_PAIRS:
+    if len(cheap) < _LEAST_PAIRS:
         return unknown
     posterior = gold_only.posterior
     own = class_probabilities(left_out(posterior, gold), gold_only.sharpness)

@@ -16,7 +16,7 @@ from calibrant.methods.lora.noise import fixed_normal
 from calibrant.models.interior import Interior
 from calibrant.models.lora import adapter_layers
 
-PROBES = 4  # backward passes for each row: exact up to this many outputs, and an unbiased estimate beyond
+_PROBES = 4  # backward passes for each row: exact up to this many outputs, and an unbiased estimate beyond
 _OVERSAMPLING = 16
 _VALUES_AT_ONCE = 2**26
 
@@ -96,11 +96,13 @@ def _factor(wide: _Moment, narrow: _Moment, kept: int, positions: int) -> Adapte
 def _probes(likelihood: Likelihood, logits: Tensor, rows: Tensor, seed: int) -> Tensor:
     """Directions v, (probes, rows, width), with Σ vvᵀ = Λ, the loss's Hessian in the logits, or that on average."""
     width = logits.shape[1]
-    if width <= PROBES:
+    if width <= _PROBES:
         units = torch.eye(width, dtype=logits.dtype)[:, None]
     else:
-        signs = [fixed_normal(f"probe/{seed}/{row}", (PROBES, width), logits).sign() for row in rows.tolist()]
-        units = torch.stack(signs, 1) / math.sqrt(PROBES)
+        signs = [
+            fixed_normal(f"probe/{seed}/{row}", (_PROBES, width), logits).sign() for row in rows.tolist()
+        ]
+        units = torch.stack(signs, 1) / math.sqrt(_PROBES)
     return hessian_root_product(likelihood, logits, units)
 
 

@@ -21,7 +21,7 @@ from calibrant.methods.lora.noise import AdapterNoise, signal, unit_variance
 from calibrant.metrics import correct, predicted
 from calibrant.models.lora import adapter_layers
 
-TOLERANCES = {"nll": 2.5, "accuracy": 0.01}
+_TOLERANCES = {"nll": 2.5, "accuracy": 0.01}
 _STEPS = 8  # lattice points for each doubling of σ
 _BELOW, _ABOVE = 15 * _STEPS, 7 * _STEPS  # how far the search goes from its start
 
@@ -57,7 +57,7 @@ class VarianceSearch(AdapterMethod):
     def __post_init__(self) -> None:
         check_number("sigma", self.sigma, optional=True)
         check_count("draws", self.draws, least=2)
-        check_choice("search", self.search, TOLERANCES)
+        check_choice("search", self.search, _TOLERANCES)
         check_number("tolerance", self.tolerance, optional=True)
         check_number("max_flips", self.max_flips, below=1, optional=True)
         check_choice("anchors", self.anchors, ("auto", *SOURCES))
@@ -88,7 +88,7 @@ class VarianceSearch(AdapterMethod):
 
     @property
     def allowed(self) -> float:
-        return self.tolerance or TOLERANCES[self.search]
+        return self.tolerance or _TOLERANCES[self.search]
 
     def find(self, problem: Problem, folds: tuple[int, ...], *, first: int | None = None) -> Found:
         """σ, from no label outside these folds. `first` uses only that many of the anchors."""
