@@ -142,7 +142,10 @@ def test_the_audit_certifies_on_unseen_rows_and_writes_its_report(weights, tmp_p
     module = small_network()
     train, fresh, test = labelled(module, 100, 1), labelled(module, 300, 2), labelled(module, 2000, 3)
     val = tuple(torch.cat([a[:20], b]) for a, b in zip(train, fresh, strict=True))
-    result = calibrant.audit_tempering(module, train=train, val=val, weights=weights, draws=4, out=tmp_path)
+    with torch.inference_mode():
+        result = calibrant.audit_tempering(
+            module, train=train, val=val, weights=weights, draws=4, out=tmp_path
+        )
     results = json.loads((tmp_path / "results.json").read_text())
     certificate, true_error = results["certificate"], (module(test[0]).argmax(1) != test[1]).double().mean()
     assert (certificate["n"], certificate["confidence"]) == (300, 0.95)

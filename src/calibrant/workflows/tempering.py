@@ -23,6 +23,7 @@ from calibrant.workflows.setup import Checked, Request, Setup, check, encode
 _METRICS = ("error", "nll", "ece")
 
 
+@torch.inference_mode(False)
 def run_tempering(request: Request, weights: str, draws: int, progress: Progress) -> Results:
     start = time.perf_counter()
     check_choice("weights", weights, ("head", "all"))
