@@ -14,7 +14,7 @@ def fuse(
     gold: Annotated[str, option("FILE", "Rows with labels that you trust.")],
     cheap: Annotated[str, option("FILE", "Rows with labels from a crowd, rules or an LLM.")],
     out: shared.Out,
-    model: Annotated[str | None, argument("[MODEL]", _MODEL)] = None,
+    model: Annotated[str | None, argument("MODEL", _MODEL)] = None,
     test: Annotated[
         str | None, option("FILE", "Gold rows for reporting. The default is cross-validation on gold.")
     ] = None,
@@ -40,5 +40,8 @@ def fuse(
     seed: shared.Seed = 0,
     device: shared.Device = None,
 ) -> None:
-    """Learn one calibrated classifier from many cheap labels and a few gold ones."""
+    """Learn from many cheap labels and a few gold ones.
+
+    It saves one calibrated classifier, and says how far to trust the cheap source and what to label next.
+    """
     show(calibrant.fuse(**locals()).results, out)
