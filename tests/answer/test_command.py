@@ -25,7 +25,7 @@ def run(*arguments):
 def test_the_combiner_learns_what_the_model_cannot_see(fitted):
     result, out = fitted
     results = json.loads((out / "results.json").read_text())
-    assert results == result.results
+    assert results == result.results and "question from 'question'" in results["notes"][0]
     assert list(results["methods"]) == ["map", "mean-variance", "combiner"]
     assert result.selected == result.table["val_aurc"].idxmin() == "combiner"
     assert results["methods"]["combiner"]["metrics"]["test"]["aurc_change"]["high"] < 0

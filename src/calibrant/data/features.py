@@ -7,7 +7,7 @@ import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data.cells import Where, as_name, as_number, as_text, counted, fold, listed, read_numbers
+from calibrant.data.cells import Where, as_name, as_number, as_text, fold, listed, read_numbers
 from calibrant.data.columns import (
     Columns,
     as_flag,
@@ -105,9 +105,7 @@ def read_features(
         warnings += doubts
     if group:
         groups = [as_name(cell) for cell in table.cells(group)]
-    picks = {"features": features, "label": [label] if label else [], "group": [group] if group else []}
-    read = "; ".join(f"{role} from {listed(names, 3)}" for role, names in picks.items() if names)
-    note = f"{table.name}: {counted(len(table), 'row')} ({table.origins[0].format}); {read}"
+    note = table.note({"features": features, "label": [label], "group": [group]})
     chosen = Columns(label=label, group=group)
     return Rows(targets=targets, groups=groups, columns=chosen, note=note, warnings=tuple(warnings)), values
 

@@ -49,6 +49,7 @@ class LabelledQuestions:
     groups: list[str]
     columns: QuestionColumns
     warnings: list[str]
+    note: str
 
 
 def read_labelled(source: Source, split: str, columns: QuestionColumns) -> LabelledQuestions:
@@ -72,7 +73,8 @@ def read_labelled(source: Source, split: str, columns: QuestionColumns) -> Label
         for question, right, others in zip(_questions(table, found), answers, wrong, strict=True)
     ]
     groups = [as_name(cell) for cell in table.cells(found.group)] if found.group else [""] * len(table)
-    return LabelledQuestions(questions, groups, found, table.warnings)
+    note = table.note({role: [name] for role, name in vars(found).items()})
+    return LabelledQuestions(questions, groups, found, table.warnings, note)
 
 
 def stream_questions(
@@ -100,7 +102,7 @@ def stream_questions(
 
 def _column(table: Table, named: str | None, usual: Sequence[str], flag: str) -> str | None:
     if named is not None:
-        return table.require(named, flag)
+        return table.require(str(named), flag)
     return next(filter(None, map(table.find, usual)), None)
 
 

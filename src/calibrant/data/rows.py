@@ -9,7 +9,7 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import limits
-from calibrant.data.cells import as_name, as_text, counted, is_list, listed, shown
+from calibrant.data.cells import as_name, as_text, counted, is_blank, is_list, listed, shown
 from calibrant.data.columns import (
     Columns,
     columns_named_for,
@@ -81,7 +81,12 @@ def read_rows(
         free = [name for name in free_columns(table, columns) if name not in score_names]
         usual = table.find(prefer.label) if prefer and prefer.label else None
         found, coarse = _locate(table, task, columns, free, label_map, labels == "required", usual)
-        if found is not None and coarse is not None:
+        if labels == "optional" and columns.label is None and found is not None and _is_empty(table, found):
+            warnings.append(
+                f"{table.name} has nothing in {listed(found.names, 3)}, so it was read as unlabelled."
+            )
+            found = coarse = None
+        elif found is not None and coarse is not None:
             targets, coarse = _coarse_targets(table, found, coarse)
         elif found is not None:
             targets, doubts = read_targets(table, found, task)
@@ -108,6 +113,10 @@ def read_rows(
     chosen = Columns(text, pair, found.column if found else None, group, tuple(score_names))
     note = _note(table, chosen, score_names, found, coarse)
     return Rows(texts, pairs, logits, targets, groups, chosen, note, tuple(warnings), coarse)
+
+
+def _is_empty(table: Table, found: LabelColumns) -> bool:
+    return all(is_blank(cell) for name in found.names for cell in table.cells(name))
 
 
 def _question_rows(
@@ -214,14 +223,11 @@ def _read_texts(table: Table, column: str, warnings: list[str]) -> list[str]:
 def _note(
     table: Table, chosen: Columns, scores: Sequence[str], found: LabelColumns | None, coarse: LabelMap | None
 ) -> str:
-    roles = {
-        "text": [chosen.text] if chosen.text else [],
-        "pair": [chosen.text_pair] if chosen.text_pair else [],
+    roles: dict[str, Sequence[str | None]] = {
+        "text": [chosen.text],
+        "pair": [chosen.text_pair],
         "scores": scores,
         "label" if coarse is None else "coarse label": found.names if found else [],
-        "group": [chosen.group] if chosen.group else [],
+        "group": [chosen.group],
     }
-    files = f" in {len(table.origins)} files" if len(table.origins) > 1 else ""
-    formats = " / ".join(dict.fromkeys(origin.format for origin in table.origins))
-    picks = "; ".join(f"{role} from {listed(names, 3)}" for role, names in roles.items() if names)
-    return f"{table.name}: {counted(len(table), 'row')}{files} ({formats}); {picks}"
+    return table.note(roles)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from calibrant.core.errors import InputError
-from calibrant.data.cells import Where, finite_numbers, fold, listed, read_numbers
+from calibrant.data.cells import Where, counted, finite_numbers, fold, listed, read_numbers
 
 SAMPLE_ROWS = 500
 _CELLS_AT_ONCE = 2**16
@@ -101,6 +101,14 @@ class Table:
                 f"{self.name} has no column {name!r}, which {flag} names. {self.describe_columns()}"
             )
         return column
+
+    def note(self, roles: Mapping[str, Sequence[str | None]]) -> str:
+        """How the table was read, and which columns play each role."""
+        files = f" in {len(self.origins)} files" if len(self.origins) > 1 else ""
+        formats = " / ".join(dict.fromkeys(origin.format for origin in self.origins))
+        used = {role: list(filter(None, names)) for role, names in roles.items()}
+        picks = "; ".join(f"{role} from {listed(names, 3)}" for role, names in used.items() if names)
+        return f"{self.name}: {counted(len(self), 'row')}{files} ({formats}); {picks}"
 
     def describe_columns(self) -> str:
         opening = "Its columns are" if self.header else "No header was found, so its columns are"

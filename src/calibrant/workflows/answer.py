@@ -1,5 +1,6 @@
 """Answer the questions, fit each score on val, choose one there, and only then look at test."""
 
+import logging
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,7 @@ from calibrant.workflows.layout import FOLDS, Part
 from calibrant.workflows.references import reference_to
 from calibrant.workflows.results import Results, header, strict
 
+log = logging.getLogger("calibrant")
 DEFAULT_PASSES = 10
 
 
@@ -151,7 +153,7 @@ def run_answer(request: AnswerRequest, progress: Progress) -> tuple[Results, Ans
         "dropout": {"passes": passes, "inserted": not main.has_dropout} if passes else None,
         "selected": selected,
         "selection": {"folds": FOLDS, "metric": "aurc"},
-        "notes": layout.notes,
+        "notes": [f"{split.note}." for split in given.values()] + layout.notes,
         "warnings": warnings,
         **assess(splits, fitted, deployed[selected].package, seed),
     }
@@ -164,6 +166,8 @@ def _read(request: AnswerRequest) -> dict[str, LabelledQuestions]:
     given = {
         name: read_labelled(data, name, request.columns) for name, data in sources.items() if data is not None
     }
+    for split in given.values():
+        log.info(split.note)
     has_passages = {
         name: any(question.context for question in split.questions) for name, split in given.items()
     }

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from calibrant.core.likelihood import Bernoulli
 from calibrant.core.task import Task
+from calibrant.data.cells import counted
 from calibrant.data.qa_judges import Question
 from calibrant.decisions.certify import Certificate
 from calibrant.methods.qa.fitting import FittedScore
@@ -160,8 +161,8 @@ def sample_warnings(splits: Mapping[str, JudgedSplit], reading: Reading) -> list
             "Check that --judge suits these answers" if 10 * right < len(val.right) else "Give more questions"
         )
         warnings.append(
-            f"Val has {right:,} right answers and {len(val.right) - right:,} wrong ones, too few to choose "
-            f"a score with any certainty. {advice}."
+            f"Val has {counted(right, 'right answer')} and {counted(len(val.right) - right, 'wrong one')}, too "
+            f"few to choose a score with any certainty. {advice}."
         )
     counts = {name: _describe(judged) for name, judged in splits.items()}
     if not reading.allow_null and any(found["unanswerable"] for found in counts.values()):
