@@ -249,3 +249,28 @@ def test_label_maps_with_fine_or_faulty_files():
     ]:
         with pytest.raises(InputError, match=message):
             read_label_map(bad, task)
+
+
+def test_a_numbered_column_may_be_named_by_an_int():
+    rows = [["a fine day", "positive", "neutral"], ["a bad day", "negative", "neutral"]]
+    assert rows_of(rows, label=3).targets.tolist() == [1, 1]
+
+
+def test_a_wholly_blank_label_column_is_no_labels_where_they_are_optional():
+    rows = rows_of(labelled(["", None]), labels="optional")
+    assert rows.targets is None and "read as unlabelled" in rows.warnings[0]
+    with pytest.raises(InputError, match="is blank"):
+        rows_of(labelled(["", "neutral"]), labels="optional")
+
+
+@pytest.mark.parametrize(
+    ("attempt", "advice"),
+    [
+        (lambda: rows_of(["a.csv", "b.csv"]), "list of Path"),
+        (lambda: rows_of("s3://bucket/val.csv"), "Download it first"),
+        (lambda: read_label_names("cat,dog"), "one name a line"),
+    ],
+)
+def test_a_value_in_the_wrong_form_is_told_the_right_one(attempt, advice):
+    with pytest.raises(InputError, match=advice):
+        attempt()

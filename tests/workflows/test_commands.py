@@ -184,6 +184,11 @@ def test_a_damaged_predictor_gives_status_2(run, files, command, tmp_path, patte
     assert status == 2 and file.name in error and len(error.splitlines()) == 1
 
 
+def test_swapped_arguments_are_an_input_error(run):
+    with pytest.raises(calibrant.InputError, match="order of the arguments"):
+        calibrant.predict(["fun"], run)
+
+
 def test_evaluate_does_not_replace_a_comparison(run, files, command):
     status, _, error = command("evaluate", run, files / "test.csv", "--out", run)
     assert status == 2 and "compare output" in error

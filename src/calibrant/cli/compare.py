@@ -15,7 +15,7 @@ def compare(
     val: Annotated[str, option("FILE", "Labelled rows that the model was not trained on.")],
     out: shared.Out,
     model: Annotated[
-        str | None, argument("[MODEL]", "A Hugging Face name or folder. Leave it out with --scores.")
+        str | None, argument("MODEL", "A Hugging Face name or folder. Leave it out with --scores.")
     ] = None,
     train: Annotated[
         str | None, option("FILE", "The model's training rows. Without them, val serves.")

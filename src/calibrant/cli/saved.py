@@ -61,6 +61,9 @@ def export(
     adapter: Adapter = None,
     trust_remote_code: shared.TrustRemoteCode = False,
 ) -> None:
-    """Write the model, its calibration and its decision rules as one ONNX graph."""
+    """Write a predictor as one ONNX graph.
+
+    The graph holds the model, its calibration and its decision rules.
+    """
     calibrant.export(**locals())
     say(f"Graph: {onnx}")

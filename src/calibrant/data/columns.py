@@ -46,6 +46,11 @@ class Columns(Record, tag="columns"):
     group: str | None = None
     scores: tuple[str, ...] = ()
 
+    def __post_init__(self) -> None:
+        for role in ("text", "text_pair", "label", "group"):  # A numbered column may be named by an int.
+            if (name := getattr(self, role)) is not None:
+                object.__setattr__(self, role, str(name))
+
 
 def named_columns(table: Table, columns: Columns) -> Columns:
     """The user's choices, spelled as the table spells them."""

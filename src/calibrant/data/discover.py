@@ -43,7 +43,7 @@ def discover_task(
     if len(labels) < 2 or (declared == "binary" and len(labels) > 2):
         raise InputError(
             f"{table.name}: a {declared or 'classification'} task cannot be learned from the labels "
-            f"[{listed(labels, 6)}] in column {column!r}. Check --label-column and --task."
+            f"[{listed(labels, 6)}] in column {column!r}. Check --label-column{' and --task' if declared else ''}."
         )
     if len(labels) > max(_FEW_CLASSES, 0.8 * len(rows)):
         raise InputError(

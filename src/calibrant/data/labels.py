@@ -87,10 +87,10 @@ def locate_values(
 
 
 def no_labels(table: Table) -> InputError:
-    return InputError(
-        f"No column of labels was found in {table.name}. {table.describe_columns()} "
-        "Name one with --label-column, or use a file that has labels."
-    )
+    advice = "Name one with --label-column, or use a file that has labels."
+    if table.names == ["text"] and table.origins[0].format == "in memory":
+        advice = "Pass (texts, labels), or for several files a pattern or a list of Path."
+    return InputError(f"No column of labels was found in {table.name}. {table.describe_columns()} {advice}")
 
 
 def read_tokens(table: Table, column: str, vocabulary: Vocabulary) -> Tokens:

@@ -55,7 +55,7 @@ def _candidates(table: Table, columns: Columns, kind: ScoreKind) -> dict[str, st
     if not found:
         raise InputError(
             f"No columns of scores were found in {table.name}. {table.describe_columns()} "
-            "It needs `label` and a column of numbers for each class."
+            "With --scores, a file needs a column of numbers for each class."
         )
     return found
 

@@ -139,8 +139,12 @@ def _expand(pattern: str | os.PathLike[str]) -> list[Path]:
     matches = [Path(match) for match in sorted(glob.glob(str(path), recursive=True))]  # noqa: PTH207
     if files := [match for match in matches if match.is_file()]:
         return files
+    if re.match(r"\w{2,}://", str(pattern)):
+        raise InputError(f"{pattern} is an address, and only local files are read. Download it first.")
     if re.search(r"\s", str(pattern)) and not format_suffix(path)[1:].isalnum():
-        raise InputError(f"No such file: {str(pattern)[:80]!r}. If it is a text, put it in a list.")
+        raise InputError(
+            f"No such file: {str(pattern)[:80]!r}. If it is a text, put it in a file, or in a Python list."
+        )
     what = "No file matches" if re.search(r"[*?]", str(path)) else "No such file:"
     raise InputError(f"{what} {path}. Check the spelling and the working folder, {Path.cwd()}.")
 

@@ -121,6 +121,8 @@ def read_label_names(source: str | os.PathLike[str] | Sequence[str]) -> tuple[st
     values: Any = source
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
+        if "," in str(source) and not os.path.exists(path):  # noqa: PTH110, as Path.exists raises on a long name
+            raise InputError(f"No such file: {shown(source)}. --labels takes a file with one name a line.")
         lines = [line for line in TextFile.at(path).lines() if line.strip()]
         is_json = format_suffix(path) == ".json" or re.match(r'\s*\[\s*["\d]', "".join(lines))
         origin, values = str(path), load_json(path) if is_json else lines

@@ -137,7 +137,7 @@ def _objects(file: IO[bytes], opening: str, between: str, closing: str) -> Itera
                 before = between
 
         yield write
-        text.write(closing)
+        text.write(closing if opening or before else "")  # JSON Lines with no rows has no line.
 
 
 @contextmanager

@@ -105,9 +105,7 @@ class OutputFile:
             cache_folder() / "written" / hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()
         )
         if self.path.is_dir():
-            raise InputError(
-                f"{self.path} is a folder. Name a file, such as {self.path / 'predictions.csv'}."
-            )
+            raise InputError(f"{self.path} is a folder. Name a file to write, in it or elsewhere.")
         _check_writable(self.path.parent)
         self._check_ours()
 

@@ -45,6 +45,10 @@ def write_record(folder: Path, record: Record) -> None:
 
 def predictor_folder(path: str | os.PathLike[str]) -> Path:
     """The predictor at `path`, or in the `predictor` folder of a command's output."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(
+            f"The predictor is a {type(path).__name__}. Give its folder, and check the order of the arguments."
+        )
     folder = Path(path).expanduser()
     for candidate in (folder, folder / SUBFOLDER):
         if (candidate / INDEX).is_file():

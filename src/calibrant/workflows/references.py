@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 from calibrant.core.errors import InputError
 from calibrant.core.records import Record
+from calibrant.data.cells import counted
 from calibrant.models.adapter import Adapter
 from calibrant.models.adapter_files import is_adapter_folder, merged_adapter
 from calibrant.storage.folders import OutputFolder
@@ -85,7 +86,8 @@ def reopen(
         raise InputError(f"{folder} was fitted on scores, so it takes no model. Leave the model out.")
     if members and len(members) != len(references) - 1:
         raise InputError(
-            f"{folder} was fitted with {max(len(references) - 1, 0)} members, not {len(members)}."
+            f"{folder} was fitted with {counted(max(len(references) - 1, 0), 'member')}, not {len(members)}. "
+            "--member only says where they have moved: give them all, or none."
         )
     given = [model, *(members or [None] * len(references))]
     opened = []
