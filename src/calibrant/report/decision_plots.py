@@ -24,7 +24,8 @@ def risk_coverage(ranking: Ranking) -> Axes:
             axes.plot(
                 rule["answered"], 1 - rule["accuracy"], "D", color=INK, markersize=6, label="saved rule"
             )
-    axes.set(xlim=(0, 1.02), ylim=(0, None))
+    top = axes.get_ylim()[1]
+    axes.set(xlim=(0, 1.02), ylim=(-0.02 * top, top))  # The axis would hide a curve with no errors.
     in_percent(axes.xaxis, *[] if regression else [axes.yaxis])
     legend(axes, 2)
     return axes
