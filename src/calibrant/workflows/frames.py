@@ -1,8 +1,8 @@
 """Predictions as the columns that users see."""
 
+from itertools import compress
 from typing import Any
 
-import numpy as np
 import pandas as pd
 from torch import Tensor
 
@@ -19,7 +19,7 @@ def label_names(task: Task, answers: Tensor) -> list[Any]:
 
 
 def _members(task: Task, chosen: Tensor) -> list[list[str]]:
-    return [[task.labels[index] for index in np.flatnonzero(row)] for row in chosen.numpy()]
+    return [list(compress(task.labels, row)) for row in chosen.tolist()]
 
 
 def prediction_frame(task: Task, prediction: Prediction, decisions: Decisions) -> pd.DataFrame:
