@@ -11,7 +11,18 @@ from calibrant.models.anatomy import Anatomy
 
 
 def run_all(data, out):
-    """The number of rows that this process encoded."""
+    """The number of rows that this process encoded, without those on which it inspected a model."""
+    counts, run, inspect = [], Anatomy.run, Anatomy.__init__
+
+    def counted(self, batch, *rest, **options):
+        counts.append(len(batch))
+        return run(self, batch, *rest, **options)
+
+    def uncounted(*given):
+        before = len(counts)
+        inspect(*given)
+        del counts[before:]
+
     splits = ["--train", data / "train.csv", "--val", data / "val.csv"]
     commands = [
         ["pretrain", "--corpus", data / "prose.txt", "--tokens", 1900, "--batch-size", 3, "--eval-every", 3],
@@ -30,7 +41,7 @@ def run_all(data, out):
     commands[0] += ["--hellaswag", data / "swag.txt"]
     with (
         mock.patch.object(report, "render", return_value={"report.html": b""}),
-        mock.patch.object(Anatomy, "run", autospec=True, side_effect=Anatomy.run) as encode,
+        mock.patch.multiple(Anatomy, run=counted, __init__=uncounted),
     ):
         for words in commands:
             target = out / ("predictions.csv" if words[0] == "predict" else words[0])
@@ -39,7 +50,7 @@ def run_all(data, out):
             except SystemExit as stop:
                 if stop.code:
                     raise
-    return sum(len(call.args[1]) for call in encode.call_args_list)
+    return sum(counts)
 
 
 if __name__ == "__main__":

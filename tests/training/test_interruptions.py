@@ -2,6 +2,7 @@
 
 import errno
 import stat
+import uuid
 
 import pytest
 import safetensors.torch
@@ -22,7 +23,8 @@ MODEL = ("adapter/adapter_model.safetensors", "config.json", "model.safetensors"
 
 def save_file(tensors, path, metadata=None):
     """What safetensors does, in steps that can be interrupted."""
-    (temporary := path.with_name(".tmpXYZ")).write_bytes(safetensors.torch.save(tensors, metadata))
+    temporary = path.with_name(f".tmp{uuid.uuid4().hex[:6]}")
+    temporary.write_bytes(safetensors.torch.save(tensors, metadata))
     temporary.replace(path)
 
 

@@ -61,6 +61,5 @@ def test_two_processes_give_the_results_of_one(backbone, corpus, tmp_path):
     frames = [pd.read_csv(out / "predictions.csv") for out in (one, two)]
     pd.testing.assert_frame_equal(*frames, atol=1e-3)
     assert frames[1].text.tolist() == rows(131, 2).text.tolist()
-    # Both processes inspect the model twice, on two rows. Every other row is run by exactly one.
     shares = [int((two / f"encoded-{rank}").read_text()) for rank in range(2)]
-    assert sum(shares) == encoded + 4 and min(shares) > encoded / 4
+    assert sum(shares) == encoded and min(shares) > encoded / 4
