@@ -13,7 +13,7 @@ def tune(
     target: Annotated[str, option("METHOD|finetune|pretrain", "Whose settings to search.")],
     out: Annotated[Path, option("DIR", "Folder for the trials and the report. A search there is resumed.")],
     model: Annotated[
-        str | None, argument("[MODEL]", "A Hugging Face name or folder. For pretrain, a preset: tiny.")
+        str | None, argument("MODEL", "A Hugging Face name or folder. For pretrain, a preset: tiny.")
     ] = None,
     train: Annotated[str | None, option("FILE", "Training rows. For pretrain, the corpus.")] = None,
     val: Annotated[str | None, option("FILE", "Labelled rows that score each trial.")] = None,
@@ -36,7 +36,10 @@ def tune(
     seed: shared.Seed = 0,
     device: shared.Device = None,
 ) -> None:
-    """Find the best settings at each cost, for a method, fine-tuning or pre-training."""
+    """Find the best settings at each cost.
+
+    They are those of a method, of fine-tuning or of pre-training.
+    """
     results = calibrant.tune(**locals()).results
     show(results, out)
     say(f"For compare --config: {out / 'config.json'}" if "config" in results else f"Model: {out / 'model'}")

@@ -104,6 +104,7 @@ def _each_model(results: Results, metric: Metric) -> Axes:
     axes = row_axes(names, f"{metric.title}, on test", least_height=2.4)
     colours = [_COLOURS.get(name, OTHER) for name in names]
     draw_estimates(axes, [_estimate(results, name, metric.key) for name in names], colours)
+    axes.set_xlim(right=min(axes.get_xlim()[1], 1.005))
     in_percent(axes.xaxis)
     return axes
 

@@ -101,6 +101,7 @@ def _scores(runs: list[Results], scores: dict[str, str]) -> Axes:
             _draw_evaluations(axes, run, key, colour, None if index else title)
     if "hellaswag" in scores:
         axes.axhline(0.25, label="chance", **GUIDE)
+    axes.set_ylim(top=min(axes.get_ylim()[1], 1.005))
     in_percent(axes.yaxis)
     legend(axes)
     return axes
