@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from calibrant.models import weights
 from calibrant.models.inputs import hash_tensors
+from calibrant.models.writing import as_os_error, open_up_weights
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 KINDS = ("LORA", "VERA")
@@ -86,7 +87,9 @@ class Adapter:
             config.save_pretrained(folder)
         state = self._state().items()
         copies = {key: value.cpu().clone(memory_format=torch.contiguous_format) for key, value in state}
-        save_file(copies, folder / WEIGHTS, {"format": "pt"})
+        with as_os_error(folder):
+            save_file(copies, folder / WEIGHTS, {"format": "pt"})
+        open_up_weights(folder / CONFIG)
 
 
 def kind_of(config: Mapping[str, Any]) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from calibrant.core.errors import InputError
 from calibrant.core.task import TaskKind
 from calibrant.models import weights
+from calibrant.models.writing import as_os_error, open_up_weights
 
 _LOADING = threading.RLock()  # transformers keeps its logging and loading state in globals
 
@@ -208,8 +209,9 @@ def save_weights(module: Any, folder: Path) -> None:
             "the model, or fit again on the base model with the adapter's folder as adapter=."
         )
     pristine: Any = weights.private_copy(module, torch.device("cpu"))
-    with quiet():
+    with quiet(), as_os_error(folder):
         pristine.save_pretrained(folder)
+    open_up_weights(folder / "config.json")
 
 
 def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 from calibrant.core.errors import InputError
 from calibrant.models.inputs import MASK, TextInputs
+from calibrant.models.writing import as_os_error
 
 _PROBES = ["The quick brown Fox, isn't it?", "  naïve CAFÉ\tＡ 12.50\n中文 🙂 ", "unbelievably"]
 
@@ -69,7 +70,8 @@ class Tokenizer:
 
     def save(self, folder: Path) -> None:
         self._call([""], None, None)  # clears the truncation that the last call set
-        self.inner.save_pretrained(folder)
+        with as_os_error(folder):
+            self.inner.save_pretrained(folder)
 
     def _blank(self) -> int:
         """The token that stands for a text with no tokens, which no model can run."""
