@@ -12,7 +12,7 @@ from calibrant.core.errors import InputError
 from calibrant.models import huggingface, open_model
 from calibrant.models.ensemble import adapter_warnings
 from tests.models.support import TEXTS, close
-from tests.tiny_models import tiny_adapter, tiny_module, tiny_tokenizer
+from tests.tiny_models import tiny_adapter, tiny_module, tiny_peft, tiny_tokenizer
 
 
 @pytest.fixture
@@ -93,6 +93,13 @@ def test_an_adapter_that_changes_its_base_at_random_has_one_fingerprint(folder, 
             torch.manual_seed(seed)
             found.add(open_model(adapter).fingerprint)
     assert len(found) == 1
+
+
+def test_stored_vera_projections_are_used_rather_than_drawn_again(folder, tmp_path):
+    wrapped = tiny_peft(tiny_module(), "vera")
+    wrapped.base_model.vera_A["default"].neg_()
+    wrapped.save_pretrained(tmp_path / "adapter", save_embedding_layers=False)
+    close(logits(folder, adapter=tmp_path / "adapter"), logits(wrapped, tokenizer=folder))
 
 
 def test_an_adapter_warns_of_settings_that_are_not_followed(folder, tmp_path):

@@ -173,7 +173,9 @@ class AdapterFiles:
 
     def _check_keys(self, name: str, missing: Collection[str], unexpected: Collection[str]) -> None:
         # With bias="all", PEFT stores the head's bias again under names that it cannot load.
-        if unexpected := [key for key in unexpected if not re.search("modules_to_save|original_module", key)]:
+        # PEFT 0.20 does the same with VeRA's projections, which each layer holds too.
+        twice = r"modules_to_save|original_module|^base_model\.vera_[AB]\b"
+        if unexpected := [key for key in unexpected if not re.search(twice, key)]:
             raise self._misfit(name, f"the model has no place for {_plain(min(unexpected))}")
         if missing := [key for key in missing if not re.search(r"vera_[AB]\b|monteclora", key)]:
             raise self._misfit(name, f"it holds no weights for {_plain(min(missing))}")
