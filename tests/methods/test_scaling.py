@@ -66,6 +66,12 @@ def test_temperature_on_two_rows_stays_positive_and_warns(labels, bound):
     assert f"{bound} bound" in fit.warnings[0]
 
 
+def test_no_error_on_val_is_noticed_when_a_wrong_class_has_a_positive_logit():
+    rows = Encoded(torch.tensor([[9.0, 1, -3], [1, 9, -3]]), targets=torch.arange(2))
+    fit = fitted(calibrant.Temperature(), Problem(Categorical(), rows, torch.arange(2)))
+    assert "lower bound" in fit.warnings[0]
+
+
 def test_variance_scaling_is_the_mean_squared_residual():
     problem = scores_problem("gaussian", width=1, distort=lambda z: z + 1)
     problem = problem_of(problem.likelihood, problem.val, train=problem.val)

@@ -114,6 +114,8 @@ class _Discrete(Likelihood):
         return probs * (1 - probs)
 
     def sharpness_slope(self, logits: Tensor, dense: Tensor, sharpness: float) -> float:
+        if self.coupled:  # The top class's gradient is the first to round to 0, so give it no say.
+            logits = logits - logits.amax(-1, keepdim=True)
         return (self.gradient(logits * sharpness, dense) * logits).sum().item()
 
     def sharpen(self, logits: Tensor, sharpness: float) -> Tensor:
@@ -151,7 +153,7 @@ class _Discrete(Likelihood):
         total = self.entropy(probs)
         if noise is None:
             return Prediction(probs, total)
-        information = self.mixture(mean + variance.sqrt() * noise[:, None]).epistemic
+        information = self.mixture(torch.addcmul(mean, variance.sqrt(), noise[:, None].double())).epistemic
         assert information is not None
         return Prediction(probs, total, torch.minimum(information, total))
 
