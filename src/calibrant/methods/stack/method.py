@@ -68,7 +68,7 @@ class Stack(Method):
     rows in `bank_dimensions` dimensions, and is saved with the predictor.
     """
 
-    depths: int = 3
+    depths: int = 4
     bank_size: int = 10_000
     bank_dimensions: int = 128
 
@@ -77,11 +77,12 @@ class Stack(Method):
             check_count(name, getattr(self, name))
 
     def _layers(self, rows: Encoded) -> list[str | None]:
-        """Evenly spaced, ending with the last. The head's input is left out if a layer already is it."""
+        """Evenly spaced from the first to the last. The head's input is left out if a layer already is it."""
         names = list(rows.layers)
         count = min(self.depths, len(names))
+        steps = reversed(range(count))
         chosen: list[str | None] = [
-            names[-1 - (len(names) * step) // count] for step in reversed(range(count))
+            names[-1 - (len(names) - 1) * step // max(1, count - 1)] for step in steps
         ]
         if rows.features is not None and not any(
             torch.equal(states_at(rows, n), rows.features.float()) for n in chosen
