@@ -114,6 +114,18 @@ def test_samplers_report_their_convergence_and_warn_without_it():
     assert stuck.diagnostics["r_hat"] > 2 and "had not mixed" in stuck.warnings[0]
 
 
+def test_only_on_a_costly_head_do_hopeless_chains_stop_early(monkeypatch):
+    landscape, stuck = (
+        landscape_of(head_problem("categorical")),
+        calibrant.SGLD(step_size=1e-4, max_steps=200),
+    )
+    assert stuck.approximate(landscape, seeded()).diagnostics["steps"] == 200
+    monkeypatch.setattr("calibrant.methods.posterior.chains._COSTLY", 1)
+    fit = stuck.approximate(landscape, seeded())
+    assert fit.diagnostics["steps"] == 80 and "Raise max_steps" in fit.warnings[0]
+    assert not calibrant.SGHMC().approximate(landscape, seeded()).warnings
+
+
 @pytest.mark.parametrize("memory", [0.0, 0.6, 0.9])
 def test_effective_sample_size_of_an_autoregressive_chain(memory):
     trace = normal(seeded(), 4000, 4, 20)
