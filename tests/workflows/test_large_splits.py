@@ -9,6 +9,7 @@ import torch
 
 import calibrant
 from calibrant.core import spill
+from calibrant.core.files import cache_folder
 from calibrant.methods import sharpness
 from tests.models.support import noise, seeded
 
@@ -29,7 +30,7 @@ def test_states_on_disk_read_back_through_any_choice_of_rows(small_memory):
     assert isinstance(on_disk, spill.Spilled) and isinstance(in_memory, dict)
     for name, values in expected.items():
         assert torch.equal(on_disk[name], values[many]) and torch.equal(in_memory[name], values[many][few])
-    assert not os.listdir(os.environ["CALIBRANT_CACHE"])
+    assert not any(cache_folder().iterdir())
 
 
 def test_a_full_disk_leaves_the_states_in_memory(small_memory, monkeypatch):

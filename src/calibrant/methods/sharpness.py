@@ -41,7 +41,8 @@ class Sharpened(Predictor):
         return self.likelihood.mixture(outputs, self.sharpness, decompose=decompose)
 
     def finish(self, outputs: Tensor, *, decompose: bool = True) -> Prediction:
-        rows = max(1, _VALUES_AT_ONCE // (max(len(outputs), 16) * outputs.shape[2]))
+        draws = max(len(outputs), 32) if decompose else len(outputs)  # A link may make draws of its own.
+        rows = max(1, _VALUES_AT_ONCE // (draws * outputs.shape[2]))
         return Prediction.concat([self.link(part, decompose) for part in chunks(outputs, rows, 1)])
 
     def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:

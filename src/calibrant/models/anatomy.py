@@ -178,6 +178,8 @@ def agree(a: Tensor, b: Tensor, network: Network) -> bool:
 
 def check_finite(values: Tensor, rows: Sequence[int], what: str, kind: str = "logits") -> None:
     """`rows` gives the index in the split of each row of `values`."""
+    if values.sum().isfinite():  # Far quicker than a look at each value.
+        return
     bad = (~values.isfinite().all(1)).nonzero()[:, 0].tolist()
     if bad:
         where = f"row {min(rows[i] for i in bad) + 1}" + (f" of {what}" if what else "")

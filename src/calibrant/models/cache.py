@@ -51,7 +51,7 @@ def read_shard(path: Path, into: Mapping[str, Tensor]) -> Cost | None:
 def write_shard(path: Path, parts: Mapping[str, Tensor], cost: Cost) -> None:
     values = [cost.seconds, float(cost.truncated)]
     record = tensor([*values, _checksum(parts, *values)], dtype=float64)
-    with suppress(OSError), atomic(path) as temporary:
+    with suppress(OSError), atomic(path, durable=False) as temporary:
         temporary.write_bytes(save({**parts, _RECORD: record}))
 
 

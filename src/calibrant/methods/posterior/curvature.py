@@ -19,6 +19,7 @@ STRUCTURES = ("full", "blocks", "kronecker", "diagonal")
 MEMORY_GIB = 1.0
 _LARGEST_AUTOMATIC_FULL = 1600  # weights; the decomposition is cubic in them
 _ROWS_AT_ONCE = 2048
+_STRIP = 128
 
 
 @dataclass(frozen=True)
@@ -171,13 +172,15 @@ def kronecker(outputs: Tensor, inputs: Tensor, like: Tensor) -> Kronecker:
 
 
 def gram(design: Tensor, weights: Tensor | None = None) -> Tensor:
-    """Σ w φφᵀ, accumulated in float64."""
+    """Σ w φφᵀ, accumulated in float64. It is symmetric, so only strips along the upper triangle are computed."""
     total = design.new_zeros(design.shape[1], design.shape[1], dtype=torch.float64)
     for start in range(0, len(design), _ROWS_AT_ONCE):
         x = design[start : start + _ROWS_AT_ONCE]
         # The floor keeps products clear of subnormal numbers, which are many times slower.
-        total += (x if weights is None else x * weights[start : start + len(x), None].clamp_min(1e-20)).T @ x
-    return total
+        weighted = x if weights is None else x * weights[start : start + len(x), None].clamp_min(1e-20)
+        for first in range(0, len(total), _STRIP):
+            total[first : first + _STRIP, first:] += weighted[:, first : first + _STRIP].T @ x[:, first:]
+    return total.triu() + total.triu(1).T
 
 
 def _decompose(matrix: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
