@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from public_data import DATA, product_reviews
+from public_data import DATA, rated
 
 import calibrant
 
@@ -61,7 +61,7 @@ def sst2() -> dict[str, pd.DataFrame]:
     train = short(pd.DataFrame([line.split(" ", 1) for line in lines], columns=["label", "text"]))
     test = short(pd.read_csv(DATA / "sst2/test-labeled.tsv", sep="\t").rename(columns={"sentence": "text"}))
     train = train[~train.text.isin(test.text)]
-    shift = short(product_reviews()["test"])[:500]
+    shift = short(rated("amazonReviewSnippets")["test"])[:500]
     return {"train": train[:640], "val": train[640:940], "test": test, "shift": shift}
 
 

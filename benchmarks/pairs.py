@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+import torch
 from public_data import SST2_MODEL, clinc150, rated, reference, sst2
 
 import calibrant
+from calibrant.core.encoded import no_progress
+from calibrant.workflows.setup import Request, Setup, check, encode
 
 PAIRS = {
     "banking77": "MiniLM, Banking77",
@@ -37,3 +40,15 @@ def pair(name: str, work: Path) -> dict[str, object]:
     if name == "sst2":
         return {"model": SST2_MODEL, **sst2()}
     return {"model": SST2_MODEL, **rated({"reviews": "amazonReviewSnippets", "tweets": "tweets"}[name])}
+
+
+def encoded(name: str, work: Path) -> Setup:
+    """The rows as `compare` lays them out and encodes them, for the peers to use too."""
+    return encode(check(Request(**pair(name, work)), needs_test=True), no_progress)
+
+
+def head_module(head: torch.Tensor) -> torch.nn.Module:
+    """A model that is only this (outputs, features + 1) head. laplace-torch refuses one of a single module."""
+    layer = torch.nn.Linear(head.shape[1] - 1, len(head))
+    layer.load_state_dict({"weight": head[:, :-1], "bias": head[:, -1]})
+    return torch.nn.Sequential(torch.nn.Identity(), layer).eval()
