@@ -68,7 +68,9 @@ def summary(results: Results) -> RenderableType:
         findings.add_row(
             Text(printable(describe(feature))), _change(results, feature["effect"]["value"]), span
         )
-    tables = [scores, Text(), *([findings, Text()] if findings.row_count else [])]
+    tables: list[RenderableType] = [scores, Text()]
+    if findings.row_count:
+        tables += [findings, Text()]
     remarks = [("Note", results["assumption"])] if results["labelled"] < results["rows"] else []
     return Group(*tables, terminal.closing(results, remarks))
 

@@ -27,7 +27,7 @@ _SHORT_TITLES = {"accuracy": "Acc.", "coverage_90": "In 90%"}
 def summary(results: Results) -> RenderableType:
     """The ranking, what was left out, the decisions, the warnings, and last the verdict."""
     ranking = Ranking(results)
-    scores = [*_table(ranking), Text()] if ranking.names() else []
+    scores: list[RenderableType] = [*_table(ranking), Text()] if ranking.names() else []
     return Group(*scores, closing(results, _remarks(ranking)))
 
 
@@ -38,7 +38,8 @@ def closing(results: Results, remarks: Iterable[tuple[str, str]] = ()) -> Render
     grid.add_column(overflow="fold")
     for label, text in (*remarks, *(("Warning", warning) for warning in results.get("warnings", ()))):
         grid.add_row(Text(label, "yellow" if label in ("Failed", "Warning") else "dim"), _text(text))
-    return Group(*([grid, Text()] if grid.rows else []), _text(results.get("verdict", ""), "bold"))
+    above: list[RenderableType] = [grid, Text()] if grid.rows else []
+    return Group(*above, _text(results.get("verdict", ""), "bold"))
 
 
 class MethodTable(Table):

@@ -123,7 +123,7 @@ class TaskService(ABC, Generic[Kept, Found]):
         found, cost = self._pass(split, cache=True, progress=progress)
         seconds = time.perf_counter() - start
         about = {"role": "test", "rows": len(split), "truncated": cost.truncated, "read": split.rows.note}
-        results = header("evaluate", seed) | {
+        results: Results = header("evaluate", seed) | {
             "task": self.task,
             "labels": self.labels,
             "model": None if model is None else model.name,
@@ -131,10 +131,9 @@ class TaskService(ABC, Generic[Kept, Found]):
             "splits": {"test": about},
         }
         self._assess(results, split, found, torch.from_numpy(group_ids(split.ids(), split.rows.groups)))
-        results["warnings"] += [
-            *split.rows.warnings,
-            *self.encoder.truncation_warning("test", cost.truncated),
-        ]
+        results["warnings"].extend(
+            [*split.rows.warnings, *self.encoder.truncation_warning("test", cost.truncated)]
+        )
         results["seconds"] = {"encode": seconds, "fit": 0.0, "total": time.perf_counter() - start}
         return strict(results)
 
