@@ -23,7 +23,7 @@ from calibrant.workflows.references import save_with_models
 from calibrant.workflows.results import Results, header, strict
 
 log = logging.getLogger("calibrant")
-Kept = TypeVar("Kept", Package, FusionPackage)
+Kept = TypeVar("Kept", bound=Package | FusionPackage)
 Found = TypeVar("Found")
 
 
