@@ -73,6 +73,10 @@ class Depth(Record, tag="depth"):
     bank: Bank | None
     bandwidths: tuple[float, ...]
 
+    def __post_init__(self) -> None:
+        # As it is once saved and loaded. On some CPUs a product's rounding depends on the layout.
+        object.__setattr__(self, "projection", self.projection.contiguous())
+
     @property
     def kinds(self) -> list[str]:
         return ["probe"] * len(self.probes) + ["vote"] * len(self.bandwidths)
