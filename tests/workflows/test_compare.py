@@ -266,3 +266,13 @@ def test_the_reference_model_scores_as_published(shared):
         methods="temperature",
     )
     assert nll(result, "map") == pytest.approx(0.2824, abs=1e-4) and nll(result, "temperature") <= 0.275
+
+
+def test_predict_does_not_give_its_first_chunk_as_the_size_of_the_file(tmp_path, caplog):
+    calibrant.fit(None, "temperature", scores="logits", val=scores()).save(tmp_path / "saved")
+    pd.DataFrame(np.zeros((5000, 3)), columns=["logit_0", "logit_1", "logit_2"]).to_csv(
+        tmp_path / "new.csv", index=False
+    )
+    with caplog.at_level("INFO", "calibrant"):
+        assert len(calibrant.predict(tmp_path / "saved", tmp_path / "new.csv")) == 5000
+    assert "new.csv (comma-separated" in caplog.text and "4,096" not in caplog.text

@@ -85,7 +85,8 @@ def stream_inputs(source: Source, usual: Collection[str | None], chunk_rows: int
             empty = opening
             continue
         first = first or opening
-        yield from (_with_columns_of(first, chunk) for chunk in chain([opening], remaining))
+        for chunk in chain([opening], remaining):
+            yield replace(_with_columns_of(first, chunk), streamed=True)
     if first is None and empty is not None:
         yield empty
 

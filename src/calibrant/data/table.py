@@ -37,6 +37,8 @@ class Table:
     origins: tuple[Origin, ...]
     parts: np.ndarray
     lines: np.ndarray
+    streamed: bool = False
+    """Whether these may be only some of the source's rows."""
 
     @staticmethod
     def of(origin: Origin, frame: pd.DataFrame, lines: Iterable[int]) -> "Table":
@@ -108,7 +110,8 @@ class Table:
         formats = " / ".join(dict.fromkeys(origin.format for origin in self.origins))
         used = {role: list(filter(None, names)) for role, names in roles.items()}
         picks = "; ".join(f"{role} from {listed(names, 3)}" for role, names in used.items() if names)
-        return f"{self.name}: {counted(len(self), 'row')}{files} ({formats}); {picks}"
+        size = "" if self.streamed else f": {counted(len(self), 'row')}{files}"
+        return f"{self.name}{size} ({formats}); {picks}"
 
     def describe_columns(self) -> str:
         opening = "Its columns are" if self.header else "No header was found, so its columns are"
