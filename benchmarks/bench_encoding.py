@@ -7,7 +7,9 @@ states, and writes them to an empty cache.
 import os
 import statistics
 import tempfile
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -22,6 +24,7 @@ from calibrant.models.inputs import TextInputs
 
 ROUNDS = 5
 PRODUCT_ROWS = 2048  # tokens in each of the bare products
+FLOORS = {"Matrix multiplies alone, by `torch.mm`": False, "The same by oneDNN, on packed weights": True}
 
 
 def piped(pipeline: transformers.Pipeline, batch_size: int, *, sort: bool = False) -> Callable:
@@ -38,15 +41,24 @@ def piped(pipeline: transformers.Pipeline, batch_size: int, *, sort: bool = Fals
 
 
 @torch.inference_mode()
-def multiply(blocks: torch.nn.Module, tokens: int) -> None:
-    """The linear layers' products for this many tokens: no padding, bias, attention or new memory."""
-    layers = [layer for layer in blocks.modules() if isinstance(layer, torch.nn.Linear)]
-    widths = {size for layer in layers for size in layer.weight.shape}
-    inputs, outputs = ({width: torch.ones(PRODUCT_ROWS, width) for width in widths} for _ in range(2))
+def multiply(blocks: torch.nn.Module, tokens: int, packed: bool) -> float:
+    """The seconds of the linear layers' products for this many tokens, with no padding, bias or attention."""
+    weights = [layer.weight for layer in blocks.modules() if isinstance(layer, torch.nn.Linear)]
+    widths = {size for weight in weights for size in weight.shape}
+    inputs, outputs = ({width: torch.randn(PRODUCT_ROWS, width) for width in widths} for _ in range(2))
+    if packed:
+        weights = [torch.ops.mkldnn._reorder_linear_weight(weight, PRODUCT_ROWS) for weight in weights]
+    began = time.perf_counter()
     for start in range(0, tokens, PRODUCT_ROWS):
         rows = min(PRODUCT_ROWS, tokens - start)
-        for layer in layers:
-            torch.mm(inputs[layer.in_features][:rows], layer.weight.T, out=outputs[layer.out_features][:rows])
+        for weight in weights:
+            if packed:
+                torch.ops.mkldnn._linear_pointwise(
+                    inputs[weight.shape[1]][:rows], weight, None, "none", [], ""
+                )
+            else:
+                torch.mm(inputs[weight.shape[1]][:rows], weight.T, out=outputs[len(weight)][:rows])
+    return time.perf_counter() - began
 
 
 def measure(work: Path) -> str:
@@ -68,16 +80,17 @@ def measure(work: Path) -> str:
 
     for run in (encode, *peers.values()):
         run(texts[-128:])
-    seconds: dict[str, list[float]] = {name: [] for name in ("calibrant", "Matrix multiplies alone", *peers)}
+    seconds: dict[str, list[float]] = {name: [] for name in ("calibrant", *FLOORS, *peers)}
     largest = 0.0
     for start in range(0, ROUNDS * SHARD_ROWS, SHARD_ROWS):
         shard = texts[start : start + SHARD_ROWS]
         tokens = sum(map(len, pipeline.tokenizer(shard, truncation=True)["input_ids"]))
-        before = timed(multiply, pipeline.model.bert.encoder, tokens)[1]
+        bare = partial(multiply, pipeline.model.bert.encoder, tokens)
+        before = {name: bare(packed) for name, packed in FLOORS.items()}
         probabilities, spent = timed(encode, shard)
         seconds["calibrant"].append(spent)
-        after = timed(multiply, pipeline.model.bert.encoder, tokens)[1]
-        seconds["Matrix multiplies alone"].append((before + after) / 2)
+        for name, packed in FLOORS.items():
+            seconds[name].append((before[name] + bare(packed)) / 2)
         for name, run in peers.items():
             if start and name.endswith("defaults"):  # It is slow, and far from any other.
                 continue
@@ -86,11 +99,12 @@ def measure(work: Path) -> str:
             largest = max(largest, (answers - probabilities).abs().max().item())
     require(largest < 1e-4, f"The pipeline's probabilities differ from calibrant's by {largest:.1e}.")
     ours = seconds["calibrant"]
+    floor = min((seconds[name] for name in FLOORS), key=sum)
     rows = [
         [name, f"{statistics.median(own):.1f}", ratio(own, ours[: len(own)])] for name, own in seconds.items()
     ]
     return (
         table([f"{SHARD_ROWS:,} texts", "Seconds", "Against calibrant"], rows)
-        + f"\n\ncalibrant takes {ratio(ours, seconds['Matrix multiplies alone'])} the time of the multiplies. "
+        + f"\n\ncalibrant takes {ratio(ours, floor)} the time of the faster multiplies. "
         f"No probability differs by more than {largest:.0e}."
     )

@@ -44,9 +44,8 @@ def measure(work: Path) -> str:
         require(
             np.isclose(own.mean(), reported[result.selected]), f"{name}: the two NLLs of calibrant differ."
         )
-        if (
-            targets.ndim == 1 or targets.shape[1] == 1
-        ):  # For several labels, the peer has a temperature for each.
+        # For several labels, the peer has a temperature for each.
+        if targets.ndim == 1 or targets.shape[1] == 1:
             agrees = np.isclose(peers["probmetrics ts-mix"].mean(), reported["temperature"], rtol=0.01)
             require(agrees, f"{name}: temperature scaling differs from that of probmetrics.")
         means = {peer: rows.mean() for peer, rows in peers.items()}

@@ -1,11 +1,13 @@
 """Clocks and tables for the benchmarks."""
 
-import os
+import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 
@@ -15,14 +17,14 @@ def timed(run: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, flo
 
 
 def timed_process(command: Sequence[object], **options: Any) -> tuple[float, float]:
-    """The seconds and the peak memory, in GB, of a command that must succeed."""
-    start = time.perf_counter()
-    process = subprocess.Popen([str(word) for word in command], **options)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args)
-    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    """The seconds and the peak memory, in GB, of a command that must succeed.
+
+    A process inherits its parent's peak, so a small one, this file as a script, starts the command.
+    """
+    with tempfile.NamedTemporaryFile("r") as figures:
+        subprocess.run([sys.executable, __file__, figures.name, *map(str, command)], check=True, **options)
+        seconds, peak = map(float, figures.read().split())
+    return seconds, peak * (1 if sys.platform == "darwin" else 1024) / 1e9
 
 
 def ratio(seconds: Sequence[float], base: Sequence[float]) -> str:
@@ -40,3 +42,8 @@ def require(agrees: bool, disagreement: str) -> None:
     """Times mean nothing unless the answers agree."""
     if not agrees:
         sys.exit(disagreement)
+
+
+if __name__ == "__main__":
+    spent = timed(subprocess.run, sys.argv[2:], check=True)[1]
+    Path(sys.argv[1]).write_text(f"{spent} {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss}")
