@@ -1,9 +1,11 @@
 """What a few rows reveal about a model: its head, its depths, its dropout and how it may be batched."""
 
+import copy
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,9 +17,10 @@ from calibrant.models import dropout
 from calibrant.models.batching import Batch, Rows, TokenRows
 from calibrant.models.head import Head, NoHead, find_head, watching
 from calibrant.models.layers import Depths, Tap, pooling
-from calibrant.models.lean import LeanBlocks
+from calibrant.models.lean import LeanBlocks, is_stock
 from calibrant.models.network import Network
 from calibrant.models.trace import trace
+from calibrant.models.weights import private_copy
 
 LOGITS, FEATURES, VARIANCE, LAYER = "logits", "features", "variance", "layer/"
 _SAMPLE_ROWS = 8
@@ -74,6 +77,22 @@ class Anatomy:
                 f"{self._network.name} skips the layer {skipped[0]!r} for some rows. Name others."
             )
         return parts | {LAYER + name: states[name] for name in taps}
+
+    def twins(self, count: int) -> list["Anatomy"]:
+        """Copies that share only the weights, for other threads. There are none if the model's code is unknown."""
+        known = count and self.runs_lean and self._network.scorer is None and is_stock(self._network.module)
+        return [self._twin() for _ in range(count)] if known else []
+
+    def _twin(self) -> "Anatomy":
+        own, network = self._network.module, copy.copy(self._network)
+        network.module = private_copy(own, network.device)
+        stand_ins: list[tuple[Any, Any]] = [
+            *zip(own.modules(), network.module.modules(), strict=True),
+            (self._network, network),
+            (self._lean, LeanBlocks(network.module)),
+            (self._rows, self._rows),
+        ]
+        return copy.deepcopy(self, {id(old): new for old, new in stand_ins})
 
     @property
     def widths(self) -> dict[str, int]:

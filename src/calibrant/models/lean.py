@@ -103,10 +103,19 @@ def _is_known(block: nn.Module) -> bool:
     return (
         tuple(map(type, parts)) == _KINDS
         and all(part.bias is not None for part in parts)
-        and all(
-            type(inner).__module__.startswith(("transformers.", "torch.")) and "forward" not in vars(inner)
-            for inner in block.modules()
-        )
+        and _is_unpatched(block)
+    )
+
+
+def is_stock(model: nn.Module) -> bool:
+    """Whether a pass runs only the code of Transformers and torch."""
+    return _is_unpatched(model) and not _is_hooked([model])
+
+
+def _is_unpatched(module: nn.Module) -> bool:
+    return all(
+        type(inner).__module__.startswith(("transformers.", "torch.")) and "forward" not in vars(inner)
+        for inner in module.modules()
     )
 
 

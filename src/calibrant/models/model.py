@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from calibrant.models.layers import Tap
 from calibrant.models.network import Network
 from calibrant.models.options import PromptTokenizer
 from calibrant.models.processes import ALONE, Processes
+from calibrant.models.workers import side_by_side, worker_count
 
 
 @dataclass(frozen=True)
@@ -192,13 +194,22 @@ class Model:
         rows = network.rows(shard, first)
         for part in into.values():
             part.zero_()  # Each row is filled by one process, so the sum over them is exact.
-        for number, chosen in enumerate(rows.plan(network.budget)):
-            if number % processes.count == processes.rank:
-                index, batch = torch.tensor(chosen), network.place(rows.batch(chosen))
-                # Copying to the CPU waits for an accelerator, so the clock below is right there too.
-                for name, part in anatomy.run(batch, taps, watcher, lean=anatomy.runs_lean).items():
-                    into[name][index] = part.cpu().to(network.output_dtype)
-            advance(len(chosen))
+        plan = list(rows.plan(network.budget))
+        share = plan[processes.rank :: processes.count]
+
+        def run(own: Anatomy, own_taps: Mapping[str, Tap], chosen: list[int]) -> dict[str, Tensor]:
+            return own.run(network.place(rows.batch(chosen)), own_taps, watcher, lean=own.runs_lean)
+
+        twins = anatomy.twins(worker_count(len(share)) - 1) if watcher is None else []
+        workers = [partial(run, anatomy, taps), *(partial(run, t, t.depths.taps(list(taps))) for t in twins)]
+        with side_by_side(workers, share) as results:
+            for number, chosen in enumerate(plan):
+                if number % processes.count == processes.rank:
+                    index = torch.tensor(chosen)
+                    # Copying to the CPU waits for an accelerator, so the clock below is right there too.
+                    for name, part in next(results).items():
+                        into[name][index] = part.cpu().to(network.output_dtype)
+                advance(len(chosen))
         seconds = processes.total(torch.tensor(time.perf_counter() - start, dtype=torch.float64)).item()
         for part in into.values():
             part.copy_(processes.total(part))
