@@ -173,8 +173,7 @@ class AdapterFiles:
 
     def _check_keys(self, name: str, missing: Collection[str], unexpected: Collection[str]) -> None:
         # With bias="all", PEFT stores the head's bias again under names that it cannot load.
-        # PEFT 0.20 does the same with VeRA's projections, which each layer holds too.
-        twice = r"modules_to_save|original_module|^base_model\.vera_[AB]\b"
+        twice = r"modules_to_save|original_module"
         if unexpected := [key for key in unexpected if not re.search(twice, key)]:
             raise self._misfit(name, f"the model has no place for {_plain(min(unexpected))}")
         if missing := [key for key in missing if not re.search(r"vera_[AB]\b|monteclora", key)]:
