@@ -14,7 +14,7 @@ def as_os_error(folder: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if found := re.search(r"\(os error (\d+)\)", str(error)):
+        if found := re.search(r"\((?:os error|Os \{ code:) (\d+)", str(error)):
             raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder)) from error
         raise
 

@@ -1,12 +1,13 @@
 """Put the files that safetensors, tokenizers and Transformers write into a run's folder, each one whole."""
 
 import os
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from calibrant.models.writing import as_os_error
 
 
 @contextmanager
@@ -30,14 +31,3 @@ def staged(folder: Path) -> Iterator[Path]:
             place = folder / file.relative_to(staging)
             place.parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
-
-
-@contextmanager
-def as_os_error(folder: Path) -> Iterator[None]:
-    """safetensors and tokenizers report a full disk with errors of their own, which name no place."""
-    try:
-        yield
-    except Exception as error:
-        if found := re.search(r"\(os error (\d+)\)", str(error)):
-            raise OSError(int(found[1]), os.strerror(int(found[1])), str(folder)) from error
-        raise

@@ -20,8 +20,8 @@ from calibrant.core.files import cache_folder
 from calibrant.data.corpus import Corpus
 from calibrant.models import huggingface
 from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.writing import as_os_error
 from calibrant.training.backbones import open_tokenizer
-from calibrant.training.staging import as_os_error
 
 FORMAT = 1
 SHARD_TOKENS = 2**26
