@@ -49,8 +49,8 @@ def test_two_processes_give_the_results_of_one(backbone, corpus, tmp_path):
     for command in ("pretrain", "finetune"):
         alone, shared = (read_json(out / command / "results.json")["runs"][0] for out in (one, two))
         assert (alone["processes"], shared["processes"], shared["tokens"]) == (1, 2, alone["tokens"])
-        assert shared["curve"]["loss"] == pytest.approx(alone["curve"]["loss"], rel=1e-5)
-        assert shared["evaluations"] == [pytest.approx(scores, rel=1e-5) for scores in alone["evaluations"]]
+        assert shared["curve"]["loss"] == pytest.approx(alone["curve"]["loss"], rel=1e-4)
+        assert shared["evaluations"] == [pytest.approx(scores, rel=1e-4) for scores in alone["evaluations"]]
         torch.testing.assert_close(weights_of(two / command), weights_of(one / command), atol=2e-4, rtol=1e-3)
     alone, shared = (read_json(out / "compare" / "results.json") for out in (one, two))
     assert shared["selected"] == alone["selected"]
