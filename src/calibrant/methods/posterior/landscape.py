@@ -120,10 +120,8 @@ class Site:
             )
             head = likelihood.sharpen(problem.head, temperature_on(problem, self.folds)[0].sharpness)
         design = working_precision(split.design(), len(head))
-        head = head.to(design.dtype)
-        return Energy(
-            likelihood, design, likelihood.dense(split.y, design @ head.T), head, 1.0, limits=split.logits
-        )
+        dense = likelihood.dense(split.y, split.logits.to(design.dtype))
+        return Energy(likelihood, design, dense, head.to(design.dtype), 1.0, limits=split.logits)
 
 
 def _evidence_precision(energy: Energy, curvature: Curvature, trained: bool) -> float:
