@@ -115,5 +115,5 @@ def measure(work: Path) -> str:
         mixed = r_hat <= R_HAT_TARGET
         require(not mixed or (abs(spread - 1) < 0.1 and shift < 0.2), f"{name} found another posterior.")
         found = [f"{ess:.0f}", f"{ess / seconds:.1f}"] if mixed else ["not mixed", ""]
-        rows.append([name, f"{len(trace):,}", f"{seconds:.0f}", f"{r_hat:.2f}", *found])
+        rows.append([name, f"{len(trace):,}", f"{seconds:.1f}", f"{r_hat:.3f}", *found])
     return table(["Sampler", "Steps", "Seconds", "R-hat", "Effective samples", "A second"], rows)
