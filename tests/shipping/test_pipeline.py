@@ -37,6 +37,7 @@ def test_it_gives_the_predictors_probabilities_and_decisions_and_saves_them(tmp_
     found = pd.DataFrame(classify(TEXTS)).rename(columns={"label": "prediction", "score": "confidence"})
     assert {"abstain", "ood"} < set(found)
     pd.testing.assert_frame_equal(found, expected[list(found)], check_dtype=False)
+    assert classify([]) == []
     for arguments, options in (([3], {}), (TEXTS[0], {"max_length": 4})):
         with pytest.raises(calibrant.InputError, match=r"takes a text|max_length"):
             classify(arguments, **options)

@@ -45,6 +45,10 @@ class _Calibrated(TextClassificationPipeline):
         self._predictor = predictor
         super().__init__(task="text-classification", **parts)
 
+    def __call__(self, inputs: Any, **options: Any) -> Any:
+        # Transformers looks at a list's first item.
+        return [] if isinstance(inputs, list) and not inputs else super().__call__(inputs, **options)
+
     def _sanitize_parameters(self, top_k: Any = "", **others: Any) -> tuple[dict, dict, dict]:
         for name in others.keys() - {"truncation", "padding"}:  # Both always happen.
             raise InputError(f"{name} would change what the predictor was calibrated on. Leave it out.")
