@@ -109,3 +109,13 @@ def test_a_split_with_one_label_is_not_compared_with_its_base_rates():
 def test_what_cannot_be_honoured_is_refused(options, message):
     with pytest.raises(calibrant.InputError, match=message):
         calibrant.compare(**{"scores": "logits", "val": scores()} | options)
+
+
+def test_texts_with_their_labels_are_predicted_a_text_a_row(files):
+    rows = reviews(60, 0)
+    fitted = calibrant.fit(files / "model", "map", val=rows, detector="none")
+    texts, expected = rows["text"].tolist(), fitted.predict(rows[["text", "label"]])
+    pd.testing.assert_frame_equal(fitted.predict((texts, rows["label"].tolist())), expected)
+    assert fitted.predict((texts, [0] * 60))["entropy"].equals(expected["entropy"])
+    two_rows = fitted.predict((texts[:2], texts[2:4]), text_column="1")
+    assert two_rows["1"].tolist() == [texts[0], texts[2]]

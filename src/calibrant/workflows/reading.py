@@ -166,9 +166,20 @@ def check_takes_text(model: Model | None, table: str) -> None:
         )
 
 
+def with_labels_beside(source: Any, labels: Sequence[str], *, has_texts: bool) -> Any:
+    """A labelled pair to predict on, as one table. A second part that holds other texts is a row of its own."""
+    if _ends_in_column(source) and all(cell in labels for cell in source[1] if isinstance(cell, str)):
+        return _joined(source, "input", has_texts=has_texts)
+    return source
+
+
+def _ends_in_column(source: Any) -> bool:
+    return isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], _COLUMNS)
+
+
 def _joined(source: Any, name: str, *, has_texts: bool) -> Any:
     """(DataFrame, labels) or (texts, labels) as one table. Anything else stays as it is."""
-    if not (isinstance(source, tuple) and len(source) == 2 and isinstance(source[1], _COLUMNS)):
+    if not _ends_in_column(source):
         return source
     first, labels = source
     if has_texts and isinstance(first, _COLUMNS) and len(first) and isinstance(next(iter(first)), str):

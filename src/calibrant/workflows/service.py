@@ -18,7 +18,7 @@ from calibrant.storage.fuse import FusionPackage
 from calibrant.storage.package import Package
 from calibrant.workflows.encoding import Cost, Encoder
 from calibrant.workflows.frames import beside
-from calibrant.workflows.reading import Labels, Split
+from calibrant.workflows.reading import Labels, Split, with_labels_beside
 from calibrant.workflows.references import save_with_models
 from calibrant.workflows.results import Results, header, strict
 
@@ -98,6 +98,7 @@ class TaskService(ABC, Generic[Kept, Found]):
             split = self._read(data, "input", columns, "none")
             yield self._frame(self._pass(split, cache=False, progress=no_progress)[0])
             return
+        data = with_labels_beside(data, self.labels, has_texts=self.encoder.model is not None)
         truncated, warned = 0, False
         for number, table in enumerate(stream_inputs(data, [columns.text, *self._input_columns])):
             if not len(table):
