@@ -23,6 +23,8 @@ def open_model(
     model: str | os.PathLike[str] | nn.Module,
     *,
     device: str | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
     max_length: int | None = None,
     layers: Sequence[str] | None = None,
     tokenizer: Any = None,

@@ -34,6 +34,7 @@ class LoadOptions:
     member: Sequence[Any] = ()
     tokenizer: Any = None
     device: str | None = None
+    dtype: str | None = None
     trust_remote_code: bool = False
 
 

@@ -31,6 +31,8 @@ def open_answerer(
     *,
     tokenizer: Any = None,
     device: str | None = None,
+    dtype: str | None = None,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Answerer:
     """What `reading` leaves empty or zero is set from the model."""
