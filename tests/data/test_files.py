@@ -65,7 +65,7 @@ FORMS = {
     "indexed.csv": FRAME.to_csv(),
     "bom.csv": CSV.encode("utf-8-sig"),
     "utf16.csv": CSV.encode("utf-16"),
-    "windows.csv": CSV.encode("cp1252"),
+    "utf16be.csv": ("\ufeff" + CSV).encode("utf-16-be"),
     "rows.jsonl": LINES,
     "lines.json": LINES,
     "objects.json": json.dumps(OBJECTS, indent=1),
@@ -161,20 +161,6 @@ def test_utf8_is_never_taken_for_another_encoding(save, text):
     assert rows_of(save(f"text,label\n{text},neutral\n")).texts == [text]
 
 
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [
-        ("It’s “fine” at €20", "cp1252"),
-        ("Очень хороший фильм", "cp1251"),
-        ("この映画はとても面白かったです", "cp932"),
-    ],
-)
-def test_older_encodings_are_read_with_a_warning(save, text, encoding):
-    rows = rows_of(save(("text,label\n" + f"{text},neutral\n" * 5).encode(encoding)))
-    assert rows.texts == [text] * 5
-    assert encoding in rows.warnings[0]
-
-
 def test_globs_know_each_rows_file_and_line(save, tmp_path):
     save(CSV, "a.csv")
     save("Label,Text\nneutral,fine by me\n\nnuetral,so so\n", "b.csv")
@@ -218,7 +204,7 @@ def test_two_sheets_of_data_give_a_warning(save):
         ("a.xlsx", workbook(data=GRID)[:-200], "not an xlsx"),
         ("a.parquet", FRAME.to_parquet()[:-9], "not a Parquet"),
         ("a.xls", CSV, "cannot be read"),
-        ("a.csv", workbook(data=GRID), "not text"),
+        ("a.csv", workbook(data=GRID), "is no text"),
         ("a.jsonl", LINES + '{"text": \n', "line 6: not valid JSON"),
         ("a.jsonl", LINES + "[1, 2]\n", "line 6 is a list"),
         ("a.jsonl", '{"text": "cut \\ud83d", "label": 0}\n', "half of a character"),
@@ -242,8 +228,7 @@ def test_missing_files(tmp_path, name, message):
         read_table(str(tmp_path / name), "val")
 
 
-def test_streaming_memory_does_not_grow_with_the_file(save, monkeypatch):
-    monkeypatch.setattr("calibrant.data.opening._SAMPLE_BYTES", 10_001)
+def test_streaming_memory_does_not_grow_with_the_file(save):
     path = save("text,label\n" + f"{'é word ' * 150},neutral\n" * 12_000)
     tracemalloc.start()
     count = sum(len(chunk) for chunk in stream_table(path, "val", 200))

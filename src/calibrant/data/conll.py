@@ -30,7 +30,7 @@ def read_conll(path: Path) -> tuple[list[Tagged], tuple[str, ...]]:
                 f"{path}, line {number}: {shown(line.strip())} is not a word and a tag. Give a word, a tab and "
                 "O, B-TYPE or I-TYPE on each line, and a blank line between sentences."
             )
-    return [sentence for sentence in sentences if sentence.words], file.warnings
+    return [sentence for sentence in sentences if sentence.words], ()
 
 
 def entities(tags: list[str]) -> set[tuple[int, int, str]]:

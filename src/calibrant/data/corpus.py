@@ -10,7 +10,7 @@ from typing import Any
 from calibrant.core.errors import InputError, missing_extra
 from calibrant.data.cells import counted, is_missing, listed, shown
 from calibrant.data.names import TEXT_WORDS
-from calibrant.data.opening import TextFile, format_suffix
+from calibrant.data.opening import TextFile, chosen_encoding, format_suffix
 from calibrant.data.sources import stream_table
 from calibrant.data.table import Table
 
@@ -38,7 +38,8 @@ class Corpus:
         if not self.files:
             return [_REPOSITORY, _SUBSET]
         stats = [(str(path.resolve()), path.stat()) for path in self.files]
-        return [self.text_column, *([name, stat.st_size, stat.st_mtime_ns] for name, stat in stats)]
+        files = [[name, stat.st_size, stat.st_mtime_ns] for name, stat in stats]
+        return [self.text_column, *files, *filter(None, [chosen_encoding()])]
 
     def passages(self) -> Iterator[Passage]:
         if not self.files:

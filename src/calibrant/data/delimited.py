@@ -74,8 +74,8 @@ def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
         layout = find_layout(sample, str(path))
         if not layout.header_line:  # One long row must not widen the table.
             layout = replace(layout, names={i: name for i, name in layout.names.items() if i < width})
-        described = f"{dialect.describe()}, {file.encoding}, {layout.describe('line')}"
-        origin = Origin(str(path), described, "line", layout.header_line > 0, file.warnings)
+        described = f"{dialect.describe()}, {file.encoding.name}, {layout.describe('line')}"
+        origin = Origin(str(path), described, "line", layout.header_line > 0)
         yield from grid_tables(origin, layout, dialect.records(file.lines()), chunk_rows, pad=False)
     except _BadRecord as error:
         if error.too_long:

@@ -29,11 +29,11 @@ def read_json(path: Path, chunk_rows: int) -> Iterator[Table]:
         def items() -> Iterator[tuple[int, Any]]:
             return ((n, _parse(line, path, n)) for n, line in enumerate(file.lines(), 1) if line.strip())
 
-        origin = Origin(str(path), f"JSON Lines, {file.encoding}", "line", warnings=file.warnings)
+        origin = Origin(str(path), f"JSON Lines, {file.encoding.name}", "line")
         yield from _item_tables(origin, items, chunk_rows)
     else:
         document = _parse("".join(file.lines()), path, 1)
-        origin = Origin(str(path), f"JSON, {file.encoding}", warnings=file.warnings)
+        origin = Origin(str(path), f"JSON, {file.encoding.name}")
         yield from object_tables(document, origin, chunk_rows)
 
 

@@ -1,92 +1,161 @@
-"""Open files, gzipped or not, as bytes or text."""
+"""Open files, compressed or not, as bytes or text."""
 
-import gzip
+import codecs
 import io
+import lzma
+import re
+import tarfile
+import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
-import charset_normalizer
+import pyarrow as pa
+import webencodings
+from pandas.io.common import get_handle
 
 from calibrant.core.errors import InputError
+from calibrant.data.cells import listed
 from calibrant.data.limits import check_unpacked
 
-_SAMPLE_BYTES = 4 * 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp1251", "cp932", "cp949", "gb18030"]
+_BLOCK_BYTES = 2**16
+_PACKING = re.compile(r"(\.tar)?(\.(gz|bz2|xz|zst|lz4|zip))?$")
+_DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
+_ENCODING: ContextVar[Any] = ContextVar("encoding", default=None)
+
+
+@contextmanager
+def text_encoding(name: str | None) -> Iterator[None]:
+    """Read as `name` the files that are not UTF-8 and have no byte-order mark. None changes nothing."""
+    token = _ENCODING.set(_ENCODING.get() if name is None else _named(str(name)))
+    try:
+        yield
+    finally:
+        _ENCODING.reset(token)
+
+
+def chosen_encoding() -> str | None:
+    """For the key of anything that is cached by a file's bytes and made from its text."""
+    return getattr(_ENCODING.get(), "name", None)
+
+
+def _named(name: str) -> Any:
+    """By its name on the web, or in Python."""
+    if encoding := webencodings.lookup(name):
+        return encoding
+    with suppress(LookupError, ValueError):
+        "text".encode(name)  # Some codecs, such as base64, are not for text.
+        return webencodings.Encoding(name, codecs.lookup(name))
+    raise InputError(
+        f"--encoding {name!r} is unknown. Give a name such as windows-1252, cp1250 or shift_jis."
+    )
 
 
 def format_suffix(path: Path) -> str:
-    """The extension that names the format: ".csv" for "a.CSV.gz"."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """The extension that names the format: ".csv" for "a.CSV.gz", and for an archive that holds "a.csv"."""
+    name = path.name
+    if _packing(path).startswith((".zip", ".tar")):
+        with _unpacked(path) as file:
+            name = file.name
+    return Path(_PACKING.sub("", name.lower())).suffix
 
 
-def is_gzipped(path: Path) -> bool:
-    return path.suffix.lower() == ".gz"
+def _packing(path: Path) -> str:
+    return next(_PACKING.finditer(path.name.lower()))[0]
 
 
-class _Gzipped(gzip.GzipFile):
-    """Stops once it has unpacked more than the limit allows."""
+@contextmanager
+def _unpacked(path: Path) -> Iterator[IO[bytes]]:
+    try:
+        with ExitStack() as stack:
+            try:
+                file = _open(path, stack)
+            except InputError:
+                raise
+            except (ValueError, RuntimeError) as error:  # several files, or a password
+                raise InputError(f"Cannot unpack {path} ({error}). Unpack it, and name one file.") from error
+            yield file
+    except (OSError, *_DAMAGE) as error:
+        if getattr(error, "errno", None):
+            raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from error
 
-    def read(self, size: Any = -1) -> bytes:
-        if size is None or size < 0:
-            return b"".join(iter(lambda: self.read(_SAMPLE_BYTES), b""))
-        return self._checked(super().read(size))
 
-    def read1(self, size: int = -1) -> bytes:
-        return self._checked(super().read1(size))
+def _open(path: Path, stack: ExitStack) -> IO[bytes]:
+    packing = _packing(path)
+    if packing in (".zst", ".lz4"):
+        return stack.enter_context(pa.input_stream(path, "zstd" if packing == ".zst" else "lz4"))
+    if packing != ".zip":
+        return stack.enter_context(get_handle(path, "rb", compression="infer", is_text=False)).handle
+    archive = stack.enter_context(zipfile.ZipFile(path))
+    # pandas would count folders, and the hidden files that macOS adds.
+    names = [name for name in archive.namelist() if not re.search(r"(^|/)\.[^/]*$|/$", name)]
+    if len(names) != 1:
+        raise InputError(f"{path} holds {listed(names) or 'nothing'}. Unpack it, and name one file.")
+    return stack.enter_context(archive.open(names[0]))
 
-    def _checked(self, data: bytes) -> bytes:
-        check_unpacked(Path(self.name), self.tell())
-        return data
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with _unpacked(path) as file:
+        size = 0
+        while block := file.read(_BLOCK_BYTES):
+            check_unpacked(path, size := size + len(block))
+            yield block
 
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    try:
-        with _Gzipped(path) if is_gzipped(path) else path.open("rb") as file:
-            yield cast(IO[bytes], file)
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from error
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror or error}.") from error
+    """A file that can seek. A compressed one is unpacked into memory."""
+    with _unpacked(path) as file:
+        yield io.BytesIO(b"".join(_blocks(path))) if _packing(path) else file
 
 
 @dataclass(frozen=True)
 class TextFile:
     path: Path
-    encoding: str
+    unmarked: Any = webencodings.UTF8
+    """The encoding, if the file has no byte-order mark."""
 
     @staticmethod
     def at(path: Path) -> "TextFile":
-        with open_bytes(path) as file:
-            sample = file.read(_SAMPLE_BYTES)
-        if len(sample) == _SAMPLE_BYTES:
-            sample = sample.rpartition(b"\n")[0]  # so as not to end inside a character
-        matches = charset_normalizer.from_bytes(
-            sample, cp_isolation=_ENCODINGS, threshold=10.0, preemptive_behaviour=False
-        )
-        # Tweets and emoticons look like noise to the detector, so no fit is ruled out and UTF-8 ranks first.
-        match = min(matches, key=lambda match: match.encoding != "utf_8", default=None)
-        if match is None:
-            raise InputError(f"{path} is not text in a known encoding. Save it as UTF-8, xlsx or Parquet.")
-        return TextFile(path, match.encoding.replace("_", "-"))
+        """One run reads several files, and `--encoding` must not garble those that are UTF-8."""
+        file = TextFile(path)
+        with suppress(InputError):
+            if _ENCODING.get() is None or not any("\x1b$" in line for line in file.lines()):  # ISO 2022
+                return file
+        return TextFile(path, _ENCODING.get())
 
     @property
-    def warnings(self) -> tuple[str, ...]:
-        if self.encoding.startswith("utf"):
-            return ()
-        return (f"{self.path} was read as {self.encoding}, which is a guess. Save it as UTF-8 to be sure.",)
+    def encoding(self) -> Any:
+        return webencodings.decode(next(_blocks(self.path), b"")[:3], self.unmarked)[1]
 
     def lines(self) -> Iterator[str]:
         """Each line with its own line end, and no byte-order mark."""
-        with open_bytes(self.path) as file, io.TextIOWrapper(file, self.encoding, newline="") as text:
-            try:
-                yield text.readline().removeprefix("\ufeff")
-                yield from text
-            except UnicodeError as error:
-                raise InputError(
-                    f"{self.path} starts as {self.encoding} but later holds other bytes. Save it as UTF-8."
-                ) from error
+        done, rest = 0, list[str]()
+        try:
+            for text in webencodings.iter_decode(_blocks(self.path), self.unmarked, errors="strict")[0]:
+                if not rest and "\0" in text[:4]:
+                    raise self._undecodable(1, b"\0")
+                rest.append(text)
+                if "\n" in text or "\r" in text:
+                    *lines, last = io.StringIO("".join(rest), newline="")
+                    done, rest = done + len(lines), [last]
+                    yield from lines
+        except UnicodeDecodeError as error:
+            before = (
+                "".join(rest) + self.encoding.codec_info.decode(error.object[: error.start], "replace")[0]
+            )
+            line = done + len(re.findall(r"\r\n?|\n", before)) + 1
+            raise self._undecodable(line, error.object[error.start : error.end]) from error
+        yield from io.StringIO("".join(rest), newline="")
+
+    def _undecodable(self, line: int, found: bytes) -> InputError:
+        return InputError(
+            f"{self.path}, line {line}: the byte 0x{found[0]:02X} is not {self.encoding.name.upper()} text, so the "
+            "file has another encoding, or is no text. Save it as UTF-8, or name its encoding, as in "
+            "--encoding windows-1252."
+        )

@@ -21,7 +21,6 @@ import pyarrow.parquet as pq
 
 from calibrant.core.errors import InputError
 from calibrant.data.cells import as_number, as_text, finite_numbers, is_list, is_missing
-from calibrant.data.opening import format_suffix, is_gzipped
 
 Write = Callable[[pd.DataFrame], None]
 
@@ -32,8 +31,12 @@ _XML_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 
 
+def _format(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def check_writable_format(path: Path) -> None:
-    if format_suffix(path) not in _WRITERS:
+    if _format(path) not in _WRITERS:
         raise InputError(
             f"Cannot tell which format to write from the name {path}. "
             f"End it with one of {', '.join(_WRITERS)}, and then .gz if you wish."
@@ -45,8 +48,8 @@ def table_writer(path: Path, suffix_from: Path) -> Iterator[Write]:
     """Yield a function that appends a chunk to `path`. All chunks must have the same columns."""
     check_writable_format(suffix_from)
     with path.open("wb") as raw:
-        file = gzip.GzipFile("", "wb", 6, raw, mtime=0) if is_gzipped(suffix_from) else raw
-        with file, _WRITERS[format_suffix(suffix_from)](cast(IO[bytes], file)) as write:
+        file = gzip.GzipFile("", "wb", 6, raw, mtime=0) if suffix_from.suffix.lower() == ".gz" else raw
+        with file, _WRITERS[_format(suffix_from)](cast(IO[bytes], file)) as write:
             yield write
 
 
