@@ -21,7 +21,7 @@ from tests.metrics.samples import sample, stating, task_of, values
 
 
 def scored(task, prediction, targets, thresholds=None):
-    return values(Scorer(task, targets, resamples=20).score(prediction, thresholds))
+    return values(Scorer(task, targets, resamples=20).score(prediction, tuned=thresholds))
 
 
 def looped_ece(stated, happened, bins=None):

@@ -67,16 +67,17 @@ class Scorer:
         constant = Prediction(guess.mean.expand(len(targets), -1), guess.total, variance=guess.variance)
         return likelihood.nll(constant, targets).mean().item()
 
-    def score(self, prediction: Prediction, thresholds: Tensor | None = None) -> Scores:
-        """`thresholds` adds the `_tuned` keys, and changes no other."""
+    def score(
+        self, prediction: Prediction, thresholds: Tensor | None = None, tuned: Tensor | None = None
+    ) -> Scores:
+        """`thresholds` decide the predicted labels. `tuned` thresholds only add the `_tuned` keys."""
         prediction = self._checked(prediction)
         statistics = {"nll": self._mean(self._likelihood.nll(prediction, self._targets))}
         if self._task.kind == "regression":
             return Scores(statistics | self._regression(prediction))
-        statistics |= self._decisions(prediction, None) | self._probabilities(prediction)
-        if thresholds is not None:
-            tuned = self._decisions(prediction, thresholds)
-            statistics |= {f"{key}_tuned": statistic for key, statistic in tuned.items()}
+        statistics |= self._decisions(prediction, thresholds) | self._probabilities(prediction, thresholds)
+        if tuned is not None:
+            statistics |= {f"{key}_tuned": found for key, found in self._decisions(prediction, tuned).items()}
         return Scores(statistics)
 
     def binned_ece(self, prediction: Prediction, bins: int) -> Estimate:
@@ -123,11 +124,11 @@ class Scorer:
         targets = self._targets.numpy()
         return targets[:, None] == np.arange(self._task.width) if targets.ndim == 1 else targets > 0.5
 
-    def _probabilities(self, prediction: Prediction) -> dict[str, Statistic]:
+    def _probabilities(self, prediction: Prediction, thresholds: Tensor | None) -> dict[str, Statistic]:
         task, bootstrap, probs = self._task, self._bootstrap, as_array(prediction.mean)
         stated, happened = calibration.claims(task, prediction, self._targets)
-        sureness = as_array(confidence(task, prediction))
-        errors = as_array(~correct(task, prediction, self._targets))
+        sureness = as_array(confidence(task, prediction, thresholds))
+        errors = as_array(~correct(task, prediction, self._targets, thresholds))
         return {
             "brier": self._mean(brier(task, prediction, self._targets)),
             "ece": calibration.pooled_ece(bootstrap, stated, happened, calibration.equal_width(stated)),
