@@ -66,10 +66,9 @@ def test_200_draws_miss_no_more_often_than_stated(error_rate, least_answered):
 
 def test_an_increasing_transform_changes_nothing():
     (val, val_right), (holdout, right) = (draw(lambda u: 0.4 * u**5, 500, seed) for seed in (0, 1))
-    plain = certify(val, val_right, holdout, right, 0.95, 0.9).answers(holdout)
-    assert torch.equal(
-        certify(val.exp(), val_right, holdout.exp(), right, 0.95, 0.9).answers(holdout.exp()), plain
-    )
+    plain = certify(val, val_right, holdout, right, 0.95, 0.9)
+    moved = certify(val.exp(), val_right, holdout.exp(), right, 0.95, 0.9).answers(val.exp())
+    assert plain.threshold not in val and torch.equal(moved, plain := plain.answers(val))
     assert 0.5 < plain.double().mean() < 1
 
 
@@ -94,6 +93,14 @@ def test_copies_of_a_row_are_one_piece_of_evidence():
     picks = torch.stack([independent_rows(300, groups, seed) for seed in range(50)])
     assert (groups[picks].sort().values == torch.arange(10)).all()
     assert len(picks.unique()) > 200
+
+
+def test_a_common_input_weighs_as_much_as_it_occurs():
+    groups = torch.arange(1000).clamp_min(200)
+    scores = torch.ones(1000)
+    assert certify(scores, groups > 0, scores, groups != 201, 0.95, 0.9, groups=groups).certified
+    refused = certify(scores, groups > 200, scores, groups != 200, 0.95, 0.9, groups=groups)
+    assert (refused.certified, refused.rows_needed) == (False, None)
 
 
 def test_the_rows_it_asks_for_are_usually_enough():

@@ -11,7 +11,7 @@ from tests.decisions.worlds import TASKS, sample, scored, seeded
 def test_the_fewest_rows_for_a_quantile(coverage, fewest):
     assert rows_for(coverage) == fewest
     assert conformal_quantile(torch.arange(fewest - 1.0), coverage) is None
-    assert conformal_quantile(torch.arange(float(fewest)), coverage) == fewest - 1
+    assert fewest - 1 < conformal_quantile(torch.arange(float(fewest)), coverage) < fewest - 0.4
 
 
 @pytest.mark.parametrize("kind", TASKS)
@@ -39,7 +39,8 @@ def test_the_recall_cutoff_matches_a_search_over_every_threshold():
 
     for coverage in (0.6, 0.8, 0.95):
         expected = max(cutoff for cutoff in probs.unique() if bound(cutoff) <= 1 - coverage)
-        assert fit_sets(task, Prediction(probs, prediction.total), rows.y, coverage).cutoff == expected
+        found = fit_sets(task, Prediction(probs, prediction.total), rows.y, coverage).cutoff
+        assert found <= expected and bound(found) == bound(expected) and found not in probs[probs > 0]
 
 
 def test_intervals_scale_with_each_rows_deviation():

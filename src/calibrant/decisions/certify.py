@@ -6,6 +6,9 @@ candidates are tested from the most cautious to the least. A few of them are giv
 confidence; a test that passes hands its level to the next, and one that fails loses it. This fixed-sequence
 test with fallbacks passes any false candidate with probability at most δ, whether or not accuracy is monotone
 in the threshold.
+
+Where rows repeat or share a group, a candidate must pass twice: on one row of each group, which is exact if a
+group's size tells nothing, and on all rows, which is exact if they are independent draws of some traffic.
 """
 
 import bisect
@@ -15,9 +18,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from scipy import stats
+from scipy import special, stats
 from torch import Tensor
 
+from calibrant.core.privacy import just_above
 from calibrant.core.records import Record
 
 _CANDIDATES = 100
@@ -83,20 +87,25 @@ def certify(
     """The threshold that answers the most rows while keeping `min_accuracy`, with probability `confidence`.
 
     All tensors are (rows,). A larger score is safer, and a row that scores −∞ or NaN is never answered. Val
-    only plans the tests, so it may be rows that the score was chosen on; holdout may not. Of the holdout rows
-    that share a value in `groups`, one is drawn at random, so the promise weighs every group equally.
+    only plans the tests, so it may be rows that the score was chosen on; holdout may not. Holdout rows that
+    share a value in `groups` may be dependent.
     """
     kept = independent_rows(len(holdout_scores), groups, seed)
     val = _Rows.of(val_scores, val_correct)
-    holdout = _Rows.of(holdout_scores[kept], holdout_correct[kept])
+    every = _Rows.of(holdout_scores, holdout_correct)
+    holdout = _Rows(every.scores[kept.numpy()], every.wrong[kept.numpy()])
     risk, delta = 1 - min_accuracy, 1 - confidence
     thresholds = val.candidates()
     shares = _plan(val, thresholds, len(kept), risk, delta)
     answered, errors = holdout.count(thresholds)
-    passed = fallback_test(stats.binom.cdf(errors, answered, risk), delta * shares)
+    p_values = stats.binom.cdf(errors, answered, risk)
+    if groups is not None and len(kept) < len(groups):
+        members = np.unique(groups.numpy(), return_inverse=True)[1]
+        p_values = np.maximum(p_values, [every.p_value(cut, members, risk) for cut in thresholds])
+    passed = fallback_test(p_values, delta * shares)
     if passed.any():
         return Certificate(min_accuracy, confidence, float(thresholds[passed][-1]), len(kept), None)
-    both = _Rows(np.concatenate([val.scores, holdout.scores]), np.concatenate([val.wrong, holdout.wrong]))
+    both = _Rows(np.concatenate([val.scores, every.scores]), np.concatenate([val.wrong, every.wrong]))
     return Certificate(min_accuracy, confidence, None, len(kept), _rows_needed(both, len(kept), risk, delta))
 
 
@@ -138,12 +147,28 @@ class _Rows:
         """Falling thresholds at even steps of coverage. The last one answers every finite score."""
         ranked = np.sort(self.scores[np.isfinite(self.scores)])[::-1]
         steps = ranked[np.arange(1, _CANDIDATES) * len(ranked) // _CANDIDATES] if len(ranked) else ranked
-        return np.unique(np.append(steps, -sys.float_info.max))[::-1]
+        negated = torch.from_numpy(-ranked)
+        return np.unique([-sys.float_info.max, *(-just_above(-step, negated) for step in np.unique(steps))])[
+            ::-1
+        ]
 
     def count(self, thresholds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The rows answered at each threshold, and the errors among them."""
         every, wrong = np.sort(self.scores), np.sort(self.scores[self.wrong])
         return len(every) - every.searchsorted(thresholds), len(wrong) - wrong.searchsorted(thresholds)
+
+    def p_value(self, threshold: float, groups: np.ndarray, risk: float) -> float:
+        """The binomial test of all answered rows, shrunk to as many independent ones as they are worth."""
+        answered = self.scores >= threshold
+        wrong = self.wrong[answered]
+        if wrong.all():
+            return 1.0
+        rate = wrong.mean()
+        totals = np.bincount(groups[answered], wrong - rate)
+        rows = min(
+            len(wrong), len(wrong) ** 2 * rate * (1 - rate) / (totals @ totals) if totals.any() else np.inf
+        )
+        return float(special.betainc(rows * (1 - rate), rows * rate + 1, 1 - risk))
 
 
 def _allowed_errors(answered: np.ndarray, risk: float, level: float) -> np.ndarray:

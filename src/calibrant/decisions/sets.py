@@ -10,18 +10,19 @@ import torch
 from torch import Tensor
 
 from calibrant.core.prediction import Prediction
+from calibrant.core.privacy import just_above
 from calibrant.core.records import Record
 from calibrant.core.task import Task
-from calibrant.decisions.certify import percent
+from calibrant.decisions.certify import independent_rows, percent
 
 
 def conformal_quantile(scores: Tensor, coverage: float) -> float | None:
-    """The ⌈(n + 1)·coverage⌉-th smallest of n scores, or None if there are too few.
+    """Just above the ⌈(n + 1)·coverage⌉-th smallest of n scores, or None if there are too few.
 
     A new exchangeable score is at or below it with probability at least `coverage`.
     """
     rank = math.ceil((len(scores) + 1) * _decimal(coverage))
-    return scores.kthvalue(rank).values.item() if rank <= len(scores) else None
+    return just_above(scores.kthvalue(rank).values.item(), scores) if rank <= len(scores) else None
 
 
 def rows_for(coverage: float) -> int:
@@ -136,16 +137,39 @@ class Intervals(Conformal, tag="intervals"):
 Sets = LabelSets | RecallSets | Intervals
 
 
-def fit_sets(task: Task, prediction: Prediction, targets: Tensor, coverage: float) -> Sets:
-    """Calibrate on these rows, which must be independent of each other and of the predictor's fit."""
-    rows = len(prediction)
+def fit_sets(
+    task: Task,
+    prediction: Prediction,
+    targets: Tensor,
+    coverage: float,
+    groups: Tensor | None = None,
+    seed: int = 0,
+) -> Sets:
+    """Calibrate on rows that played no part in the predictor's fit. Rows of a group may be dependent.
+
+    The cutoff is the safer of two: that of one row from each group, and that of all rows, in which a common
+    input weighs as much as it occurs.
+    """
+    kept = independent_rows(len(prediction), groups, seed)
+    distinct = _cutoff(task, prediction.take(kept), targets[kept], coverage)
+    every = _cutoff(task, prediction, targets, coverage)
+    safer = max if task.kind == "regression" else min
+    cutoff = None if distinct is None or every is None else safer(distinct, every)
+    if task.kind == "regression":
+        return Intervals(coverage, cutoff, len(kept))
+    if task.kind == "multilabel":
+        return RecallSets(coverage, cutoff, len(kept))
+    return LabelSets(coverage, cutoff, len(kept), task.options)
+
+
+def _cutoff(task: Task, prediction: Prediction, targets: Tensor, coverage: float) -> float | None:
     if task.kind == "regression":
         residuals = ((targets - prediction.mean).abs() / _deviation(prediction)).amax(1)
-        return Intervals(coverage, conformal_quantile(residuals, coverage), rows)
+        return conformal_quantile(residuals, coverage)
     if task.kind == "multilabel":
-        return RecallSets(coverage, _recall_cutoff(prediction.mean, targets, coverage), rows)
+        return _recall_cutoff(prediction.mean, targets, coverage)
     quantile = conformal_quantile(-_at_truth(_label_probs(prediction), targets), coverage)
-    return LabelSets(coverage, None if quantile is None else -quantile, rows, task.options)
+    return None if quantile is None else max(-quantile, 0.0)
 
 
 def _recall_cutoff(probs: Tensor, targets: Tensor, coverage: float) -> float | None:
@@ -160,7 +184,7 @@ def _recall_cutoff(probs: Tensor, targets: Tensor, coverage: float) -> float | N
     ranked, order = probs[true].sort()
     lost = _label_weights(targets)[true][order].cumsum(0)
     affordable = int((lost <= float(budget) + 1e-9).sum())
-    return ranked[affordable].item() if affordable < len(ranked) else 1.0
+    return max(-just_above(-ranked[affordable].item(), -ranked), 0.0) if affordable < len(ranked) else 1.0
 
 
 def _label_weights(targets: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from calibrant.decisions.certify import independent_rows, percent
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.scaling.temperature import Temperature
 from calibrant.models.provenance import among, hashes_of, read_seen
-from calibrant.workflows.layout import repeats_warning
 from calibrant.workflows.results import Results, header, strict
 from calibrant.workflows.setup import Checked, Request, Setup, check, encode
 
@@ -38,7 +37,7 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
         check_network(model.affine_layers())
     elif model.head is None:
         raise InputError(f"{model.head_problem} Use --weights all.")
-    fresh = _certifiable_rows(checked)
+    fresh, kept = _certifiable_rows(checked)
     setup, fit_start = encode(checked, progress), time.perf_counter()
     subject, generator = _subject(setup, weights), setup.problem.generator()
     benches: dict[str, Bench] = {
@@ -55,7 +54,11 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
         progress("settings", done, len(settings))
     errors = {setting: point["gibbs_error"] for setting, point in zip(settings, sweep, strict=True)}
     certificate = certify(
-        Bench(task, subject, setup.problem.val.take(fresh)), errors, request.targets.confidence, generator
+        Bench(task, subject, setup.problem.val.take(fresh)),
+        kept,
+        errors,
+        request.targets.confidence,
+        generator,
     )
 
     results = header("audit tempering", request.seed) | {
@@ -75,31 +78,31 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
         "certificate": certificate,
         "verdict": (
             f"With {percent(certificate['confidence'])} confidence, the Gibbs classifier, which draws new weights "
-            f"for each row, errs on at most {certificate['error_bound']:.1%} of distinct new inputs like these; "
+            f"for each row, errs on at most {certificate['error_bound']:.1%} of new inputs like these; "
             f"the plain holdout bound on the model as it is gives {certificate['holdout_bound']:.1%}."
         ),
         "notes": [split.rows.note for split in checked.splits.values()],
-        "warnings": setup.warnings + repeats_warning(checked.splits["val"].ids()),
+        "warnings": setup.warnings,
     }
     end = time.perf_counter()
     results["seconds"] = {"encode": setup.seconds, "fit": end - fit_start, "total": end - start}
     return strict(results)
 
 
-def _certifiable_rows(checked: Checked) -> torch.Tensor:
-    """One val row from each group, of those that the model is not known to have seen."""
+def _certifiable_rows(checked: Checked) -> tuple[torch.Tensor, torch.Tensor]:
+    """The val rows that the model is not known to have seen, and the places among them of one from each group."""
     train, val = checked.splits["train"], checked.splits["val"]
     recorded = read_seen(checked.encoder.models[0].source)
     seen = hashes_of(train.ids(), train.rows.groups) | recorded.trained | recorded.selected
     unseen = torch.from_numpy(np.flatnonzero(~among(seen, val.ids(), val.rows.groups)))
     groups = torch.from_numpy(checked.layout.parts["val"].groups)[unseen]
-    rows = unseen[independent_rows(len(unseen), groups, checked.request.seed)]
+    rows = independent_rows(len(unseen), groups, checked.request.seed)
     if len(rows) < LEAST_ROWS:
         raise InputError(
             f"A certificate needs at least {LEAST_ROWS} distinct val rows that the model was neither trained nor "
             f"selected on, and there are {len(rows)}. Give fresh rows as --val."
         )
-    return rows
+    return unseen, rows
 
 
 def _subject(setup: Setup, weights: str) -> Subject:

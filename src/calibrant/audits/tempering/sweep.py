@@ -1,6 +1,7 @@
 """Score every setting on a grid, and certify the one with the best bound."""
 
 import itertools
+import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -67,23 +68,30 @@ class Bench:
 
 
 def certify(
-    bench: Bench, errors: dict[Setting, float], confidence: float, generator: torch.Generator
+    bench: Bench, kept: Tensor, errors: dict[Setting, float], confidence: float, generator: torch.Generator
 ) -> dict[str, Any]:
     """Choose a setting by its estimated Gibbs `errors`, then bound its error with fresh draws.
 
-    The rows of `bench` must be independent, and unseen by the model. Choosing the posterior is free, since
-    the bounds hold for all posteriors at once. Choosing among the priors is not.
+    The rows of `bench` must be unseen by the model, and those in `kept` independent. The error that is bounded
+    is the larger of theirs and that of all rows, in which a common input weighs as much as it occurs. Choosing
+    the posterior is free, since the bounds hold for all posteriors at once. Choosing among the priors is not.
     """
-    subject, n, delta = bench.subject, len(bench.rows), 1 - confidence
+    subject, n, delta = bench.subject, len(kept), 1 - confidence
     each_prior = delta * (1 - _MONTE_CARLO_SHARE) / len(_PRIOR_SCALES)
     setting = min(errors, key=lambda s: bounds.kl_bound(errors[s], s.divergence(subject), n, each_prior))
     draws = (
         bench.forward(setting.shifts(subject, z))
         for z in standard_noise(subject, _CERTIFICATE_DRAWS, generator)
     )
-    gibbs = sum(int(bench.wrong(logits).sum()) for logits in draws) / (_CERTIFICATE_DRAWS * n)
+
+    def worse_mean(wrong: Tensor) -> float:
+        return max(wrong[kept].double().mean().item(), wrong.double().mean().item())
+
+    gibbs = (
+        worse_mean(torch.stack([bench.wrong(logits).sum(0) for logits in draws]).sum(0)) / _CERTIFICATE_DRAWS
+    )
     upper = bounds.monte_carlo_error(gibbs, _CERTIFICATE_DRAWS, delta * _MONTE_CARLO_SHARE)
-    divergence, mistakes = setting.divergence(subject), int(bench.wrong(bench.rows.logits).sum())
+    divergence, error = setting.divergence(subject), worse_mean(bench.wrong(bench.rows.logits))
     found = bounds.all_bounds(upper, divergence, n, each_prior)
     return asdict(setting) | {
         "error_bound": found["kl"],
@@ -94,6 +102,6 @@ def certify(
         "draws": _CERTIFICATE_DRAWS,
         "gibbs_error": gibbs,
         "gibbs_error_bound": upper,
-        "holdout_error": mistakes / n,
-        "holdout_bound": bounds.holdout_bound(mistakes, n, delta),
+        "holdout_error": error,
+        "holdout_bound": bounds.holdout_bound(math.ceil(error * n - 1e-9), n, delta),
     }
