@@ -59,6 +59,8 @@ class Request:
     tokenizer: Any = None
     trust_remote_code: bool = False
     device: str | None = None
+    dtype: str | None = None
+    revision: str | None = None
     seed: int = 0
     processes: Processes = ALONE
 
@@ -109,6 +111,8 @@ class Request:
             return ()
         common: dict[str, Any] = {
             "device": self.device,
+            "dtype": self.dtype,
+            "revision": self.revision,
             "max_length": self.max_length,
             "trust_remote_code": self.trust_remote_code,
             "tokenizer": self.tokenizer,
