@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
+from calibrant.core.cache import cache_folder
 from calibrant.core.errors import InputError
-from calibrant.core.files import cache_folder
 from calibrant.data.qa_judges import Question
 from calibrant.models import weights
 from calibrant.models.dropout import FixedDropout

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from calibrant.core.files import cache_folder
+from calibrant.core.cache import cache_folder
 from calibrant.models import cache, open_model, tensor_rows
 from tests.models.support import close, noise, seeded
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from calibrant.core.files import cache_folder
+from calibrant.core.cache import cache_folder
 from calibrant.models import TextInputs, cache, open_model
 from tests.models.support import TEXTS, Wired, close, noise, rows, seeded
 from tests.tiny_models import tiny_classifier, tiny_tokenizer

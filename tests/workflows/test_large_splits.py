@@ -9,7 +9,7 @@ import torch
 
 import calibrant
 from calibrant.core import spill
-from calibrant.core.files import cache_folder
+from calibrant.core.cache import cache_folder
 from calibrant.methods import sharpness
 from tests.models.support import noise, seeded
 

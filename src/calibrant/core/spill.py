@@ -12,7 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from calibrant.core.files import cache_folder
+from calibrant.core.cache import cache_folder
 
 MOST_BYTES_IN_MEMORY = 2**29
 
@@ -21,7 +21,7 @@ class _File:
     """The system removes it when the last reader has gone, or the process is killed."""
 
     def __init__(self, size: int) -> None:
-        cache_folder().mkdir(parents=True, exist_ok=True)  # The system's temporary folder may be memory.
+        # In the cache, as the system's temporary folder may be memory.
         self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         # Claim the space now: a disk that filled up under a mapped file would kill the process.

@@ -4,7 +4,6 @@ import hashlib
 import json
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor, float64, tensor
 
-from calibrant.core.files import atomic, cache_folder
+from calibrant.core.cache import ENCODED, cache_folder, read_entry, write_entry
 
 VERSION = 1
 """Raise this whenever the same key would give different tensors."""
@@ -30,14 +29,13 @@ class Cost:
 
 def shard_path(settings: object, rows_digest: str) -> Path:
     key = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True, default=str).encode()).hexdigest()
-    return cache_folder() / "encoded" / key[:32] / f"{rows_digest[:32]}.safetensors"
+    return cache_folder(ENCODED) / key[:32] / f"{rows_digest[:32]}.safetensors"
 
 
 def read_shard(path: Path, into: Mapping[str, Tensor]) -> Cost | None:
     """Fill `into` from the shard, or return None if it is absent or damaged."""
     try:
-        # Read, not mapped: a mapped file that another process cuts short would kill this one.
-        stored = load(path.read_bytes())
+        stored = load(read_entry(path))
         seconds, truncated, checksum = stored.pop(_RECORD).tolist()
     except (OSError, SafetensorError, KeyError, ValueError, TypeError, RuntimeError):
         return None
@@ -51,8 +49,7 @@ def read_shard(path: Path, into: Mapping[str, Tensor]) -> Cost | None:
 def write_shard(path: Path, parts: Mapping[str, Tensor], cost: Cost) -> None:
     values = [cost.seconds, float(cost.truncated)]
     record = tensor([*values, _checksum(parts, *values)], dtype=float64)
-    with suppress(OSError), atomic(path, durable=False) as temporary:
-        temporary.write_bytes(save({**parts, _RECORD: record}))
+    write_entry(path, save({**parts, _RECORD: record}))
 
 
 def _layout(parts: Mapping[str, Tensor]) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,9 +15,9 @@ import numpy as np
 import transformers
 from filelock import FileLock
 
+from calibrant.core.cache import TOKENS, cache_folder, grown, mark_used
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
-from calibrant.core.files import cache_folder
 from calibrant.data.corpus import Corpus
 from calibrant.models import huggingface
 from calibrant.models.tokenizer import Tokenizer
@@ -46,6 +47,7 @@ class Shards:
         return [np.load(self.folder / f"{number:05}.npy", mmap_mode="r") for number in numbers]
 
     def read(self, start: int, length: int) -> np.ndarray:
+        mark_used(self.folder)  # which keeps it in the cache
         number, offset = divmod(start, self.shard_tokens)
         part = np.array(self._arrays[number][offset : offset + length], dtype=np.int64)
         rest = length - len(part)
@@ -77,22 +79,23 @@ def tokenise_corpus(
     given = None if isinstance(tokenizer, int) else _load_tokenizer(tokenizer)
     limit = None if corpus.files else enough
     settings = [FORMAT, corpus.identity(), tokenizer if given is None else given.settings, limit]
-    folder = cache_folder() / "tokens" / hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
+    folder = cache_folder(TOKENS) / hashlib.sha256(json.dumps(settings).encode()).hexdigest()[:32]
     staging = folder.with_suffix(".partial")
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")), as_os_error(staging):
             if read_shards(folder) is None:
                 for stale in (folder, staging):
                     shutil.rmtree(stale, ignore_errors=True)
-                staging.mkdir()
+                staging.mkdir(0o700)
                 _write(corpus, given or _learn_tokenizer(corpus, int(tokenizer)), limit, staging, progress)
                 staging.replace(folder)
+            mark_used(folder)
     except OSError as error:
         raise InputError(
             f"Cannot write tokens to {folder.parent}: {error.strerror or error}. They take two bytes each. "
             "Set CALIBRANT_CACHE to a folder with room."
         ) from error
+    grown(math.inf)
     return folder
 
 

@@ -119,5 +119,8 @@ class Deployed(TaskService[Package, Found]):
     def _frame(self, found: Found) -> pd.DataFrame:
         return self.frame(*found)
 
+    def _logits(self, found: Found) -> Tensor:
+        return found[0].logits
+
     def _assess(self, results: Results, split: Split, found: Found, groups: Tensor) -> None:
         assess_package(results, self.package, replace(found[0], groups=groups), found[1], split.rows.coarse)

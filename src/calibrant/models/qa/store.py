@@ -3,13 +3,12 @@
 import hashlib
 import json
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors.torch import load, save
 
-from calibrant.core.files import atomic, cache_folder
+from calibrant.core.cache import ANSWERS, cache_folder, read_entry, write_entry
 from calibrant.models.qa.evidence import Trace
 
 _VERSION = 1  # Raise this whenever the same key would give different tensors.
@@ -28,11 +27,11 @@ class TraceStore:
     enabled: bool = True
 
     def _path(self, key: str) -> Path:
-        return cache_folder() / "answers" / self.model / key[:2] / key
+        return cache_folder(ANSWERS) / self.model / key[:2] / key
 
     def get(self, key: str) -> Trace | None:
         try:
-            stored = self._path(key).read_bytes() if self.enabled else b""
+            stored = read_entry(self._path(key)) if self.enabled else b""
         except OSError:
             return None
         return load(stored[4:]) if stored[4:] and stored[:4] == zlib.crc32(stored[4:]).to_bytes(4) else None
@@ -40,5 +39,4 @@ class TraceStore:
     def put(self, key: str, trace: Trace) -> None:
         if self.enabled:
             stored = save({name: part.contiguous() for name, part in trace.items()})
-            with suppress(OSError), atomic(self._path(key)) as temporary:
-                temporary.write_bytes(zlib.crc32(stored).to_bytes(4) + stored)
+            write_entry(self._path(key), zlib.crc32(stored).to_bytes(4) + stored)
