@@ -1,70 +1,84 @@
 """The methods that need only scores, as a scikit-learn estimator."""
 
 import warnings
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import StratifiedGroupKFold, check_cv
 from sklearn.utils import _safe_indexing, check_random_state, get_tags, indexable
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import (
+    _check_method_params,
+    _check_sample_weight,
+    check_is_fitted,
+    column_or_1d,
+    has_fit_parameter,
+)
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
-from calibrant.core.method import Problem
+from calibrant.core.method import Method, Predictor, Problem
 from calibrant.data import assign_folds
 from calibrant.methods.registry import ENTRIES
+from calibrant.methods.scaling.shifted import fit_shifted
 from calibrant.workflows.choices import choice_of
 from calibrant.workflows.layout import FOLDS
 
+_MOST_COPIES = 100_000
+
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
-    """Calibrate a binary or multi-class `estimator` with a `method` that needs only scores.
+    """Calibrate a binary or multi-class `estimator`, which by default is a logistic regression.
 
-    The method is fitted on out-of-fold scores from `cv`, and the estimator on all rows. An estimator that is
-    already trained goes in a `FrozenEstimator`: then all rows are for the method. The default is a logistic
-    regression.
+    `method` is any that needs only scores. The default is one scale, and an offset for each class. It is fitted
+    on out-of-fold scores from `cv`, and the estimator on all rows. An estimator that is already trained goes in
+    a `FrozenEstimator`: then all rows are for the method.
     """
 
     def __init__(
-        self, estimator: Any = None, *, method: Any = "temperature", cv: Any = None, random_state: Any = 0
+        self, estimator: Any = None, *, method: Any = None, cv: Any = None, random_state: Any = 0
     ) -> None:
         self.estimator = estimator
         self.method = method
         self.cv = cv
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
-        choice, y = choice_of(self.method), column_or_1d(y, warn=True)
-        if choice.entry.needs != "logits":
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
+        """`sample_weight` weighs both fits. `groups` goes to `cv`, and other `params` to the estimator."""
+        choice, y = None if self.method is None else choice_of(self.method), column_or_1d(y, warn=True)
+        if choice and choice.entry.needs != "logits":
             known = ", ".join(name for name, entry in ENTRIES.items() if entry.needs == "logits")
             raise InputError(
                 f"{choice.entry.name} needs a PyTorch model. Use calibrant.fit, or one of {known}."
             )
         check_classification_targets(y)
         X, y = indexable(X, y)
-        self.estimator_ = clone(self._inner()).fit(X, y)
+        weights = _check_sample_weight(sample_weight, y, dtype=np.float64, ensure_non_negative=True)
+        fitting, splitting = self._routed(None if sample_weight is None else weights, params)
+        self.estimator_ = clone(self._inner()).fit(X, y, **fitting)
         self.classes_ = np.asarray(self.estimator_.classes_)
         kind = "binary" if len(self.classes_) == 2 else "multiclass"
-        if kind not in choice.entry.tasks:
+        if choice and kind not in choice.entry.tasks:
             raise InputError(f"{choice.entry.name} is not for a {kind} task. Choose another method.")
-        codes = self._codes(y)
-        logits = self._logits(self.estimator_, X) if self._is_frozen() else self._out_of_fold(X, y)
-        seed = int(check_random_state(self.random_state).randint(2**31))
-        targets = torch.from_numpy(codes[:, None].astype(np.float32) if kind == "binary" else codes)
-        folds = torch.from_numpy(assign_folds(np.arange(len(y)), codes, FOLDS, seed))
-        likelihood = Bernoulli() if kind == "binary" else Categorical()
-        problem = Problem(likelihood, Encoded(logits, targets=targets), folds, seed=seed)
-        with torch.no_grad():
-            fit = choice.method.prepare(problem)(problem.all_folds)
-        for warning in fit.warnings:
-            warnings.warn(warning, stacklevel=2)
-        self._predictor = fit.predictor
+        codes, self._scorer = self._codes(y), _Scorer.of(self.estimator_, X)
+        if self._is_frozen():
+            rows, scores = np.arange(len(y)), self._scorer(X)
+        else:
+            rows, scores = self._out_of_fold(X, y, fitting, splitting)
+        if not weights[rows].any():
+            raise InputError("Every held-out row has a sample_weight of zero. Give some a weight above 0.")
+        if choice:
+            self._calibrate: Any = self._fit_method(choice.method, scores, codes[rows], weights[rows])
+        else:
+            self._calibrate = fit_shifted(scores, codes[rows], weights[rows])
         for name in ("n_features_in_", "feature_names_in_"):
             if hasattr(self.estimator_, name):
                 setattr(self, name, getattr(self.estimator_, name))
@@ -72,8 +86,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        probs = self._predictor.predict(Encoded(self._logits(self.estimator_, X))).mean.numpy()
-        return np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs
+        return self._calibrate(self._scorer(X))
 
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)
@@ -93,34 +106,136 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             )
         return np.array([places[label] for label in labels.tolist()], dtype=np.int64)
 
-    def _out_of_fold(self, X: Any, y: np.ndarray) -> torch.Tensor:
-        parts, order = [], []
-        for train, test in check_cv(self.cv, y, classifier=True).split(X, y):
-            if len(np.unique(y[train])) < len(self.classes_):
-                raise InputError(
-                    "A fold of cv trains without one of the classes. Give 2 or more rows of each."
-                )
-            fitted = clone(self._inner()).fit(_safe_indexing(X, train), y[train])
-            parts.append(self._logits(fitted, _safe_indexing(X, test)))
-            order.append(test)
-        if not np.array_equal(np.sort(np.concatenate(order)), np.arange(len(y))):
-            raise InputError("cv must hold out each row exactly once. Give a number of folds, or a KFold.")
-        return torch.cat(parts)[np.concatenate(order).argsort()]
+    def _routed(self, weights: np.ndarray | None, params: dict[str, Any]) -> tuple[Any, Any]:
+        """The arguments of the estimator's `fit`, and of the splitter's `split`."""
+        if get_config()["enable_metadata_routing"]:
+            routed = process_routing(self, "fit", sample_weight=weights, **params)
+            return routed.estimator.fit, routed.splitter.split
+        splitting = {"groups": params.pop("groups", None)}
+        if weights is not None and has_fit_parameter(self._inner(), "sample_weight"):
+            params["sample_weight"] = weights
+        elif weights is not None and not self._is_frozen():
+            name = type(self._inner()).__name__
+            warnings.warn(
+                f"{name} takes no sample_weight, so only the calibration is weighted.", stacklevel=3
+            )
+        return params, splitting
 
-    def _logits(self, estimator: Any, X: Any) -> torch.Tensor:
-        """Decision values where there is one for each class, and otherwise log-probabilities."""
-        size, scores = len(self.classes_), None
-        if hasattr(estimator, "decision_function"):
-            scores = np.asarray(estimator.decision_function(X), dtype=np.float64)
-            scores = scores.reshape(len(scores), -1)
-        if scores is None or scores.shape[1] != (1 if size == 2 else size):
-            if not hasattr(estimator, "predict_proba"):
-                raise InputError(f"{estimator!r} gives no score for each class. Use one with predict_proba.")
-            scores = np.log(np.asarray(estimator.predict_proba(X), dtype=np.float64).clip(PROBABILITY_FLOOR))
-            scores = scores[:, 1:] - scores[:, :1] if size == 2 else scores
-        return torch.tensor(scores)
+    def _out_of_fold(
+        self, X: Any, y: np.ndarray, fitting: Any, splitting: Any
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that `cv` holds out, and their scores. A fold that would train without a class gives none."""
+        cv, held_out, parts = check_cv(self.cv, y, classifier=True), [], []
+        if splitting.get("groups") is not None and isinstance(self.cv, int | None):
+            cv = StratifiedGroupKFold(cv.n_splits)
+        for train, test in cv.split(X, y, **splitting):
+            if len(np.unique(y[train])) == len(self.classes_):
+                known, params = _safe_indexing(X, train), _check_method_params(X, fitting, train)
+                fitted = clone(self._inner()).fit(known, y[train], **params)
+                parts.append(_Scorer.of(fitted, known)(_safe_indexing(X, test)))
+                held_out.append(np.arange(len(y))[test])
+        if not parts or len(np.unique(y[np.concatenate(held_out)])) < 2:
+            raise InputError(
+                "The folds of cv that train on every class hold out fewer than two classes. Give more rows of "
+                "each class, or another cv."
+            )
+        return np.concatenate(held_out), np.concatenate(parts)
+
+    def _fit_method(
+        self, method: Method, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray
+    ) -> "_Fitted":
+        seed, binary = int(check_random_state(self.random_state).randint(2**31)), scores.shape[1] == 2
+        rows = _copies(weights, np.lexsort((scores[np.arange(len(codes)), codes] - scores.mean(1), codes)))
+        codes = codes[rows]
+        targets = torch.from_numpy(codes[:, None].astype(np.float32) if binary else codes)
+        folds = torch.from_numpy(assign_folds(rows, codes, FOLDS, seed))
+        val = Encoded(_logits(scores[rows]), targets=targets)
+        problem = Problem(Bernoulli() if binary else Categorical(), val, folds, seed=seed)
+        with torch.no_grad():
+            fit = method.prepare(problem)(problem.all_folds)
+        for warning in fit.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return _Fitted(fit.predictor)
+
+    def get_metadata_routing(self) -> MetadataRouter:
+        inner = (
+            self._inner().set_fit_request(sample_weight=True) if self.estimator is None else self.estimator
+        )
+        return (
+            MetadataRouter(owner=type(self).__name__)
+            .add_self_request(self)
+            .add(estimator=inner, method_mapping=MethodMapping().add(caller="fit", callee="fit"))
+            .add(splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split"))
+        )
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags = get_tags(self._inner()).input_tags
         return tags
+
+
+@dataclass(frozen=True)
+class _Scorer:
+    """A fitted estimator's score for each class: its decision values, or else its log-probabilities."""
+
+    estimator: Any
+    reading: Literal["classes", "pairs", "probabilities"]
+
+    @staticmethod
+    def of(estimator: Any, X: Any) -> "_Scorer":
+        """Three classes make three pairs, so there the estimator's own answers tell what the columns are."""
+        size, width = len(estimator.classes_), 0
+        if hasattr(estimator, "decision_function"):
+            width = np.reshape(values := estimator.decision_function(X), (len(values), -1)).shape[1]
+        by_class, by_pair = _Scorer(estimator, "classes"), _Scorer(estimator, "pairs")
+        if width == size == 3:
+            answers, classes = estimator.predict(X), np.asarray(estimator.classes_)
+            own, voted = (
+                (classes[scores.argmax(1)] == answers).sum() for scores in (values, _votes(values, 3))
+            )
+            return by_pair if voted > own else by_class
+        if width == (1 if size == 2 else size):
+            return by_class
+        if width == size * (size - 1) // 2 > 0:
+            return by_pair
+        if not hasattr(estimator, "predict_proba"):
+            raise InputError(f"{estimator!r} gives no score for each class. Use one with predict_proba.")
+        return _Scorer(estimator, "probabilities")
+
+    def __call__(self, X: Any) -> np.ndarray:
+        if self.reading == "probabilities":
+            return np.log(
+                np.asarray(self.estimator.predict_proba(X), dtype=np.float64).clip(PROBABILITY_FLOOR)
+            )
+        values = np.asarray(self.estimator.decision_function(X), dtype=np.float64)
+        values = values.reshape(len(values), -1)
+        if self.reading == "pairs":
+            return _votes(values, len(self.estimator.classes_))
+        return np.hstack([np.zeros_like(values), values]) if values.shape[1] == 1 else values
+
+
+def _votes(margins: np.ndarray, size: int) -> np.ndarray:
+    """Each class's wins among the pairs, with ties broken by the margins, as `SVC` gives under "ovr"."""
+    first, second = np.eye(size)[np.array(np.triu_indices(size, 1))]
+    total = margins @ (first - second)
+    return (margins >= 0) @ first + (margins < 0) @ second + total / (3 * (np.abs(total) + 1))
+
+
+@dataclass(frozen=True)
+class _Fitted:
+    predictor: Predictor
+
+    def __call__(self, scores: np.ndarray) -> np.ndarray:
+        probs = self.predictor.predict(Encoded(_logits(scores))).mean.numpy()
+        return np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs
+
+
+def _logits(scores: np.ndarray) -> torch.Tensor:
+    return torch.tensor(scores[:, 1:] - scores[:, :1] if scores.shape[1] == 2 else scores)
+
+
+def _copies(weights: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """Rows, repeated in proportion to their weights. What rounding leaves over passes to the next in `order`."""
+    unit = max(weights[weights > 0].min(), weights.sum() / max(_MOST_COPIES, len(weights)))
+    counts = np.diff(np.round(np.cumsum(weights[order] / unit)), prepend=0).astype(int)
+    return np.sort(np.repeat(order, counts))
