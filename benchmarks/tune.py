@@ -20,7 +20,7 @@ from scipy import special, stats
 
 from calibrant import CARBSSampler
 from calibrant.search.carbs import CHEAP_QUANTILE
-from calibrant.search.front import Run, find_front, scaling_law
+from calibrant.search.front import Run, find_front, front_line
 
 DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 BUDGET = 20  # in trials at the cap
@@ -142,7 +142,7 @@ def judge(problem, trials):
 
     runs = [Run(tuple(trial["settings"].values()), -trial["seen"], trial["cost"]) for trial in valid]
     front, column = find_front(runs, CHEAP_QUANTILE), list(problem.space).index(problem.size)
-    law = scaling_law([group.cost for group in front], np.log10([group.point[column] for group in front]))
+    law = front_line([group.cost for group in front], np.log10([group.point[column] for group in front]))
     limits = problem.cap * np.logspace(-2, 0, 41)
     return {
         "best": chosen(problem.cap),

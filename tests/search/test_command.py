@@ -171,11 +171,11 @@ def test_pre_training_reports_size_against_tokens(quick, tmp_path):
         assert trial["cost"] == 6 * trial["sizes"]["parameters"] * tokens
     assert read_json(tmp_path / "out/model/config.json")["n_embd"] == results["best"]["settings"]["width"]
     results["scaling"] = {
-        "tokens": {"kind": "log", "points": 1, "value": 0.5, "low": 0.4, "high": 0.6, "intercept": 0}
+        "tokens": {"kind": "log", "points": 1, "value": 0.5, "low": None, "high": None, "intercept": 0}
     }
     files = render(results)
     assert {"figures/front.svg", "figures/size-against-tokens.svg"} < set(files)
-    assert "∝ cost^0.50 (0.40 to 0.60)" in files["report.html"].decode()
+    assert "In this search, ×3.16 for each tenfold cost." in files["report.html"].decode()
 
 
 def test_scaling_is_the_slope_along_the_front():
@@ -187,6 +187,7 @@ def test_scaling_is_the_slope_along_the_front():
     assert {name: law["value"] for name, law in laws.items()} == pytest.approx(
         {"parameters": 0.25, "n": 0.5, "k": 1}
     )
+    assert all(law["low"] is law["high"] is None for law in laws.values())
 
 
 @pytest.mark.parametrize("entry", [e for e in ENTRIES.values() if fields(e.load())], ids=lambda e: e.name)

@@ -7,7 +7,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from calibrant import InputError
 from calibrant.search import carbs, gp
-from calibrant.search.front import Run, find_front, scaling_law
+from calibrant.search.front import Run, find_front, front_line
 from calibrant.search.space import RADIUS, parse_dimension
 
 
@@ -103,12 +103,11 @@ def test_normal_scores_keep_order_and_stay_moderate():
     assert carbs.normal_scores([2.0] * 20) == pytest.approx(0)
 
 
-def test_a_scaling_law_matches_scipy():
+def test_the_fronts_line_matches_scipy():
     costs, values = [1, 10, 200, 3000], [0.1, 0.5, 1.3, 1.6]
-    law, line = scaling_law(costs, values), stats.linregress(np.log10(costs), values)
+    law, line = front_line(costs, values), stats.linregress(np.log10(costs), values)
     assert (law["value"], law["intercept"]) == pytest.approx((line.slope, line.intercept))
-    assert law["high"] - law["value"] == pytest.approx(4.302653 * line.stderr)
-    assert scaling_law(costs[:2], values[:2]) is None
+    assert front_line(costs[:2], values[:2]) is None
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from optuna.trial import TrialState
 
 from calibrant import CARBSSampler, InputError
 from calibrant.search import carbs
-from calibrant.search.front import Run, find_front, scaling_law
+from calibrant.search.front import Run, find_front, front_line
 from calibrant.search.sampler import read_history
 from calibrant.search.space import parse_space
 
@@ -60,7 +60,7 @@ def test_the_front_recovers_a_known_exponent():
         space = {"n": {"start": 10}, "d": {"start": 100}}
         study = search(lambda n, d: (n**-0.75 + d**-0.25, n * d), 36, space, seed=seed, max_cost=1e8)
         front = find_front(read_history(study.trials, ["n"], False).runs, carbs.CHEAP_QUANTILE)
-        law = scaling_law([group.cost for group in front], np.log10([group.point[0] for group in front]))
+        law = front_line([group.cost for group in front], np.log10([group.point[0] for group in front]))
         slopes.append(law["value"])
     assert np.mean(slopes) == pytest.approx(0.25, abs=0.1)
 

@@ -53,8 +53,7 @@ def summary(results: Results) -> RenderableType:
     for point in results["front"]:
         cells = [amount(point["cost"]), number(point["value"]), *(amount(_values(point)[n]) for n in names)]
         rows.add_row(*cells, style="bold" if point == results["best"] else "")
-    laws = [Text(f"{name}: {trend(law)}") for name, law in results["scaling"].items()]
-    return Group(rows, *laws, Text(), terminal.closing(results))
+    return Group(rows, Text(), terminal.closing(results))
 
 
 def amount(value: object) -> str:
@@ -68,15 +67,9 @@ def amount(value: object) -> str:
 
 
 def trend(law: Results) -> str:
-    """How a setting changes along the front, in words."""
-    style = "{:.2f}" if law["kind"] != "linear" else "{:.3g}"
-    slope, low, high = (style.format(law[key]) for key in ("value", "low", "high"))
-    words = {
-        "log": f"∝ cost^{slope}",
-        "logit": f"odds ∝ cost^{slope}",
-        "linear": f"{slope} for each tenfold cost",
-    }[law["kind"]]
-    return f"{words} ({low} to {high})" + ", no clear trend" * (law["low"] <= 0 <= law["high"])
+    """How a setting changed along the front, in words."""
+    change = f"{law['value']:+.3g}" if law["kind"] == "linear" else f"×{10 ** law['value']:.3g}"
+    return f"In this search, {'odds ' * (law['kind'] == 'logit')}{change} for each tenfold cost."
 
 
 def _columns(results: Results) -> list[str]:

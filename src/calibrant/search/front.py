@@ -1,11 +1,10 @@
-"""The front of output against cost, and how settings scale along it. Larger outputs are better."""
+"""The front of output against cost, and how settings change along it. Larger outputs are better."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
-from scipy import stats
 
 Point = tuple[float, ...]
 """A value for each dimension."""
@@ -60,22 +59,16 @@ def find_front(runs: Sequence[Run], quantile: float = 0.0, *, conservative: bool
     return front
 
 
-def scaling_law(costs: Sequence[float], coordinates: Sequence[float] | np.ndarray) -> dict[str, float] | None:
-    """The least-squares line of a coordinate on log₁₀ cost, with the slope's 95% t interval.
+def front_line(costs: Sequence[float], coordinates: Sequence[float] | np.ndarray) -> dict[str, float] | None:
+    """The least-squares line of a coordinate on log₁₀ cost. It needs three points.
 
-    Where the coordinate is log₁₀ v, the slope is the exponent in v ∝ costᵏ. It needs three points.
+    It describes one search's path, which depends on its start. Each point was found from another, so their
+    scatter says nothing about the line's distance from the best settings, and there is no interval.
     """
     if len(set(costs)) < 3:
         return None
-    x, y = np.log10(costs), np.asarray(coordinates, dtype=float)
-    rise = y - y[0]  # so that a constant has a slope of exactly 0
-    slope, intercept = np.polyfit(x, rise, 1).tolist()
-    residuals = rise - slope * x - intercept
-    error = np.sqrt(residuals @ residuals / (len(x) - 2) / (len(x) * x.var()))
-    margin = float(stats.t.ppf(0.975, len(x) - 2) * error)
-    return {
-        "value": slope,
-        "low": slope - margin,
-        "high": slope + margin,
-        "intercept": intercept + float(y[0]),
-    }
+    y = np.asarray(coordinates, dtype=float)
+    slope, intercept = np.polyfit(
+        np.log10(costs), y - y[0], 1
+    ).tolist()  # A constant has a slope of exactly 0.
+    return {"value": slope, "intercept": intercept + float(y[0])}

@@ -12,7 +12,7 @@ from calibrant.core.encoded import Progress
 from calibrant.core.files import atomic
 from calibrant.data.cells import counted
 from calibrant.search.carbs import CHEAP_QUANTILE, RANDOM_RUNS
-from calibrant.search.front import Group, Run, find_front, scaling_law
+from calibrant.search.front import Group, Run, find_front, front_line
 from calibrant.search.sampler import COST
 from calibrant.search.space import Dimension, parse_space
 from calibrant.workflows.results import Results, header, strict
@@ -101,9 +101,9 @@ def _scaling(space: dict[str, Dimension], front: list[Results]) -> Results:
         for name, one in space.items()
     }
     return {
-        name: {"kind": kind, "points": len(front)} | law
+        name: {"kind": kind, "points": len(front), "low": None, "high": None} | law
         for name, (kind, coordinates) in columns.items()
-        if (law := scaling_law(costs, coordinates)) is not None
+        if (law := front_line(costs, coordinates)) is not None
     }
 
 
