@@ -24,7 +24,7 @@ def audit_errors(
     propensity_column: str | None = None,
     propensity_model: Any = "linear",
     outcome_model: Any = "linear",
-    min_propensity: float = 0.01,
+    min_propensity: float | None = None,
     loss: str = "squared",
     false_discovery_rate: float = 0.05,
     text_column: str | None = None,

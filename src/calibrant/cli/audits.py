@@ -57,7 +57,7 @@ def errors(
     ] = None,
     propensity_model: Annotated[str, option("M", f"Who gets a label: {_MODELS}.")] = "linear",
     outcome_model: Annotated[str, option("M", f"Which rows fail: {_MODELS}.")] = "linear",
-    min_propensity: Annotated[float, option("P", "The least chance of a label that may be fitted.")] = 0.01,
+    min_propensity: Annotated[float | None, option("P", "A floor on the fitted chances of a label.")] = None,
     loss: Annotated[
         str, option("squared|logistic", "Effects on the error rate, or on its odds.")
     ] = "squared",

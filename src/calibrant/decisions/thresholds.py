@@ -6,12 +6,19 @@ from torch import Tensor
 from calibrant.core.errors import unknown_name
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
+from calibrant.metrics.gains import least_gain
 
+RULES = ("auto", "f1", "frequency", "none")
 _UNTUNED = 0.5
+_FOLDS = 5
+_STEPS = (0.25, 0.5, 0.75, 1.0)
+_BEARABLE = 0.01  # of exact matches, for a better F1
 
 
-def fit_thresholds(task: Task, prediction: Prediction, targets: Tensor, rule: str) -> Tensor | None:
-    """(labels,) thresholds on the probabilities, or None unless the task is multi-label and has a rule.
+def fit_thresholds(
+    task: Task, prediction: Prediction, targets: Tensor, rule: str, groups: Tensor | None = None
+) -> Tensor | None:
+    """(labels,) thresholds on the probabilities, or None where 0.5 serves.
 
     A label with no positive row keeps 0.5. Tied probabilities are never separated.
     """
@@ -19,31 +26,47 @@ def fit_thresholds(task: Task, prediction: Prediction, targets: Tensor, rule: st
         raise unknown_name("threshold rule", rule, RULES)
     if task.kind != "multilabel" or rule == "none":
         return None
-    thresholds = torch.full((task.width,), _UNTUNED, dtype=torch.float64)
-    for label, (probs, positive) in enumerate(zip(prediction.mean.T, targets.T > 0.5, strict=True)):
-        if positive.any():
-            thresholds[label] = _threshold(probs, positive, rule)
-    return thresholds
+    probs, truth = prediction.mean.double(), targets > 0.5
+    return _where_they_help(probs, truth, groups) if rule == "auto" else _tuned(probs, truth, rule)
 
 
-def _threshold(probs: Tensor, positive: Tensor, rule: str) -> Tensor:
-    """The best cut under the rule, placed halfway to the next lower probability."""
-    ranked, order = probs.double().sort(descending=True)
-    values, counts = ranked.unique_consecutive(return_counts=True)
-    chosen = counts.cumsum(0)
-    hits = positive[order].cumsum(0)[chosen - 1].double()
-    best = _SCORES[rule](hits, chosen, positive.sum()).argmax()
-    return (values[best] + torch.cat([values, values.new_zeros(1)])[best + 1]) / 2
+def _tuned(probs: Tensor, truth: Tensor, rule: str) -> Tensor:
+    """Each label's best cut under the rule, placed halfway to the next lower probability."""
+    ranked, order = probs.T.contiguous().sort(descending=True)
+    lower = torch.cat([ranked[:, 1:], ranked.new_zeros(len(ranked), 1)], 1)
+    hits, chosen = truth.T.gather(1, order).cumsum(1).double(), torch.arange(1, len(probs) + 1)
+    positives = hits[:, -1:]
+    # "frequency" predicts the label as often as it occurs.
+    merit = 2 * hits / (chosen + positives) if rule == "f1" else -(chosen - positives).abs()
+    merit[:, :-1].masked_fill_(ranked[:, :-1] == lower[:, :-1], -torch.inf)
+    cuts = ((ranked + lower) / 2).gather(1, merit.argmax(1, keepdim=True))
+    return torch.where(positives > 0, cuts, _UNTUNED)[:, 0]
 
 
-def _f1(hits: Tensor, chosen: Tensor, positives: Tensor) -> Tensor:
-    return 2 * hits / (chosen + positives)
+def _where_they_help(probs: Tensor, truth: Tensor, groups: Tensor | None) -> Tensor | None:
+    """The step from 0.5 toward the F1 thresholds that raises the rows' F1 most, judged out of fold.
+
+    The gain must be more than noise, and even allowing for noise it may cost at most a point of exact match.
+    """
+    units = torch.arange(len(probs)) if groups is None else groups.unique(return_inverse=True)[1]
+    if units.max() < _FOLDS:
+        return None
+    folds = units % _FOLDS
+    tuned = torch.stack([_tuned(probs[folds != fold], truth[folds != fold], "f1") for fold in range(_FOLDS)])
+    f1, exact = _merits(probs >= _UNTUNED, truth)
+    gains = {}
+    for step in _STEPS:
+        new_f1, new_exact = _merits(probs >= _toward(tuned, step)[folds], truth)
+        if least_gain(new_f1 - f1, units, 1.0) > 0 and least_gain(new_exact - exact, units, 1.0) > -_BEARABLE:
+            gains[step] = (new_f1 - f1).mean().item()
+    return _toward(_tuned(probs, truth, "f1"), max(gains, key=gains.__getitem__)) if gains else None
 
 
-def _frequency(hits: Tensor, chosen: Tensor, positives: Tensor) -> Tensor:
-    """Predict the label as often as it occurs."""
-    return -(chosen - positives).abs()
+def _toward(thresholds: Tensor, step: float) -> Tensor:
+    return _UNTUNED + step * (thresholds - _UNTUNED)
 
 
-_SCORES = {"f1": _f1, "frequency": _frequency}
-RULES = (*_SCORES, "none")
+def _merits(answers: Tensor, truth: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's F1, and whether its whole label set is right."""
+    exact, mentions = (answers == truth).all(1).double(), answers.sum(1) + truth.sum(1)
+    return torch.where(mentions > 0, 2 * (answers & truth).sum(1) / mentions, exact), exact

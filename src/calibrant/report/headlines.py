@@ -9,7 +9,14 @@ from calibrant.report.ranking import Ranking
 
 
 def headlines(ranking: Ranking) -> list[Headline]:
-    return list(islice(chain(_quality(ranking), _gain(ranking), _decisions(ranking), _cost(ranking)), 4))
+    found = chain(_broken(ranking), _quality(ranking), _gain(ranking), _decisions(ranking), _cost(ranking))
+    return list(islice(found, 4))
+
+
+def _broken(ranking: Ranking) -> Iterator[Headline]:
+    if (rule := ranking.results.get("abstention")) and not rule["certified"]:
+        goal = f"the target of {target(rule['target'])} accuracy"
+        yield Headline("No promise", f"{goal} could not be certified", "every row abstains")
 
 
 def _quality(ranking: Ranking) -> Iterator[Headline]:
@@ -28,7 +35,9 @@ def _quality(ranking: Ranking) -> Iterator[Headline]:
         ("coverage_90", percent, "of true values fall inside the 90% interval"),
     ):
         if (value := ranking.value(ranking.selected, key)) is not None:
-            before = ranking.value("map", key) if ranking.selected != "map" else None
+            # Not `map`'s own figure, which has thresholds too if the user named a rule.
+            change = (ranking.difference(ranking.selected, key) or {}).get("value")
+            before = None if change is None else value - change
             detail = f"95% interval {interval(ranking.estimate(ranking.selected, key), style)}"
             yield Headline(
                 style(value), meaning, detail + ("" if before is None else f"; was {style(before)}")
@@ -63,17 +72,12 @@ def _decisions(ranking: Ranking) -> Iterator[Headline]:
         yield Headline(
             "Drift" if drift["drifted"] else "No drift found", meaning, f"p = {drift['p_value']:.2g}"
         )
-    if rule := results.get("abstention"):
+    if (rule := results.get("abstention")) and rule["certified"]:
         goal = f"the target of {target(rule['target'])} accuracy"
-        if not rule["certified"]:
-            yield Headline("No promise", f"{goal} could not be certified", "every row abstains")
-        else:
-            right = (
-                "" if rule["accuracy"] is None else f"{percent(rule['accuracy'])} of those answers are right"
-            )
-            void = drift and drift["drifted"]
-            meaning = f"of rows are answered, {'but drift voids' if void else 'aiming at'} {goal}"
-            yield Headline(percent(rule["answered"]), meaning, right)
+        right = "" if rule["accuracy"] is None else f"{percent(rule['accuracy'])} of those answers are right"
+        void = drift and drift["drifted"]
+        meaning = f"of rows are answered, {'but drift voids' if void else 'aiming at'} {goal}"
+        yield Headline(percent(rule["answered"]), meaning, right)
     if (rule := results.get("sets")) and rule["certified"] and rule["coverage"] is not None:
         holder = "conformal intervals" if rule["kind"] == "intervals" else "label sets"
         meaning = f"of the true answers are inside the {holder}"

@@ -72,6 +72,24 @@ class Ranking:
         """Whether any method was scored beside `map`."""
         return any(self.difference(name, "nll") for name in self.fitted)
 
+    @property
+    def thresholds(self) -> str | None:
+        """What a multi-label predictor's thresholds cost and buy, or what tuned ones would."""
+        saved, keys = self.results.get("thresholds"), ("accuracy", "macro_f1")
+        exact, f1 = (self.value(self.selected, key) for key in keys)
+        if saved and (untuned := saved.get("untuned")):
+            other = [untuned[key]["value"] for key in keys]
+            words = "Each label has its own threshold", "at 0.5 they would be"
+        else:
+            other = [self.value(self.selected, f"{key}_tuned") for key in keys]
+            words = "Every label's threshold is 0.5", "with --thresholds f1 they would be"
+        if other[0] is None or "selection" not in self.results:
+            return None
+        return (
+            f"{words[0]}. On {self.split}, exact match is {percent(exact)} and macro F1 {number(f1)}; "
+            f"{words[1]} {percent(other[0])} and {number(other[1])}."
+        )
+
     def about(self, split: str) -> Results:
         return self.results.get("splits", {}).get(split, {})
 

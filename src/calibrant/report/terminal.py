@@ -100,6 +100,8 @@ def _remarks(ranking: Ranking) -> Iterator[tuple[str, str]]:
             "Shift",
             f"{split}: NLL of {scores}, base rates {number(ranking.about(split).get('base_rate_nll'))}.",
         )
+    if ranking.thresholds:
+        yield "Thresholds", ranking.thresholds
     if rule := results.get("abstention"):
         right = "" if rule["accuracy"] is None else f", {percent(rule['accuracy'])} of them correctly"
         outcome = (

@@ -21,6 +21,7 @@ from calibrant.models.qa.evidence import Answer, Reading
 from calibrant.storage.answer import AnswerPackage
 from calibrant.workflows.layout import Part
 from calibrant.workflows.results import Results
+from calibrant.workflows.verdict import failed_promises
 
 _IS_RIGHT = Task("binary", ("wrong", "right"))
 _MISTAKES = 10
@@ -88,7 +89,9 @@ def assess(
     }
     if chosen.certificate is not None:
         results["abstention"] = _abstention(test, chosen.method, chosen.certificate)
-    return results | {"verdict": _verdict(results, chosen)}
+    return results | {
+        "verdict": " ".join([*failed_promises(results), *_losses(results, chosen), _verdict(results, chosen)])
+    }
 
 
 def _describe(judged: JudgedSplit) -> Results:
@@ -133,6 +136,12 @@ def _abstention(test: JudgedSplit, name: str, certificate: Certificate) -> Resul
         "answered": answered.double().mean().item(),
         "accuracy": test.right[answered].double().mean().item() if answered.any() else None,
     }
+
+
+def _losses(results: Results, chosen: AnswerPackage) -> list[str]:
+    change = results["methods"][chosen.method]["metrics"]["test"]["aurc_change"]
+    worse = change["low"] is not None and change["low"] > 0
+    return ["On test the predictor ranks answers worse than the model's own probability does."] * worse
 
 
 def _verdict(results: Results, chosen: AnswerPackage) -> str:

@@ -9,7 +9,9 @@ from typing import Any
 
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import InputError, NotApplicable
-from calibrant.core.method import Method
+from calibrant.core.method import Method, Problem
+from calibrant.methods.absent import Sparing
+from calibrant.methods.crossfit import CrossFit, cross_fit
 from calibrant.methods.registry import BASELINE, ENTRIES, REFERENCE, Entry, entry_named, entry_of
 from calibrant.models import Model
 from calibrant.models.adapter_files import merged_adapter
@@ -22,6 +24,10 @@ _SAMPLE_ROWS = 8
 class Choice:
     entry: Entry
     method: Method
+
+    def fit(self, problem: Problem) -> CrossFit:
+        sparing = Sparing(self.method, self.entry.keeps_predictions)
+        return cross_fit(self.method if self.entry.name == BASELINE else sparing, problem)
 
     def obstacle(self, encoder: Encoder, rows: Inputs | None = None) -> str | None:
         """Why this method cannot run here, if that is known before any work. With `rows`, it is asked too."""

@@ -5,12 +5,14 @@ import time
 from dataclasses import dataclass, field, replace
 
 import pandas as pd
+from torch import Tensor
 
+from calibrant import metrics
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError, NotApplicable, unknown_name
 from calibrant.core.prediction import Prediction
 from calibrant.decisions import assess_ood, assess_policy, fit_thresholds
-from calibrant.methods.crossfit import CrossFit, cross_fit
+from calibrant.methods.crossfit import CrossFit
 from calibrant.methods.registry import BASELINE
 from calibrant.workflows.choices import Choice
 from calibrant.workflows.fit import Deployer
@@ -54,6 +56,12 @@ class Contest:
         if name not in self._deployed:
             self._deployed[name] = self.deployer.deploy(name, self.fitted[name])
         return self._deployed[name]
+
+    def thresholds(self, name: str, rule: str | None = None) -> Tensor | None:
+        """Those that the method's predictor saves, or those of another rule."""
+        val, task = self.setup.problem.val, self.setup.checked.encoder.task
+        rule = rule or self.deployer.targets(name).thresholds
+        return fit_thresholds(task, self.fitted[name].out_of_fold, val.y, rule, val.groups)
 
     def frame(self, name: str, split: str) -> pd.DataFrame:
         """Indexed by each row's position in the data that it came from."""
@@ -125,11 +133,20 @@ def run_compare(
             for split, judge in judges.items()
         },
         "risk_coverage": {
-            name: judges["test"].risk_coverage(contest.prediction(name, "test")) for name in shown
+            name: judges["test"].risk_coverage(contest.prediction(name, "test"), contest.thresholds(name))
+            for name in shown
         },
-        "mistakes": judges["test"].mistakes(contest.prediction(selected, "test"), (test_rows + 1).tolist()),
+        "mistakes": judges["test"].mistakes(
+            contest.prediction(selected, "test"), policy.thresholds, (test_rows + 1).tolist()
+        ),
         **_assess_decisions(contest, selected),
     }
+    if policy.thresholds is not None:
+        results["thresholds"] = {
+            "rule": checked.request.targets.thresholds,
+            "values": dict(zip(task.labels, policy.thresholds.tolist(), strict=True)),
+            "untuned": judges["test"].untuned(contest.prediction(selected, "test")),
+        }
     results["verdict"] = comparison_verdict(results, forced=select is not None)
     results["warnings"] = (
         base_rate_warnings(results) + missed_target_warnings(results) + list(policy.warnings) + warnings
@@ -154,7 +171,7 @@ def _fit_all(contest: Contest, choices: dict[str, Choice], progress: Progress) -
         try:
             if obstacle := contest.setup.checked.obstacle(choice):
                 raise NotApplicable(obstacle)
-            fitted = contest.fitted[name] = cross_fit(choice.method, contest.setup.problem)
+            fitted = contest.fitted[name] = choice.fit(contest.setup.problem)
         except NotApplicable as reason:
             entries[name] = {"status": "skipped", "reason": str(reason)}
         except Exception as error:
@@ -186,7 +203,10 @@ def _select(contest: Contest, choices: dict[str, Choice], keep_predictions: bool
     allowed = [name for name in losses if choices[name].entry.keeps_predictions or not keep_predictions]
     assert problem.val.groups is not None
     columns = 1 if problem.likelihood.coupled else problem.val.logits.shape[1]
-    return select_method(losses, allowed, problem.val.groups, columns)
+    task = contest.setup.checked.encoder.task
+    classifiers = {} if task.kind == "regression" else contest.fitted
+    right = {name: metrics.correct(task, fit.out_of_fold, problem.val.y) for name, fit in classifiers.items()}
+    return select_method(losses, allowed, problem.val.groups, columns, right)
 
 
 def _score_all(contest: Contest, entries: dict[str, Results], progress: Progress) -> dict[str, Judge]:
@@ -211,15 +231,12 @@ def _score_all(contest: Contest, entries: dict[str, Results], progress: Progress
         )
         for split in contest.named(*_SCORED)
     }
-    for done, (name, fitted) in enumerate(contest.fitted.items(), 1):
-        thresholds = fit_thresholds(
-            task, fitted.out_of_fold, setup.problem.val.y, checked.request.targets.thresholds
-        )
+    rule = checked.request.targets.thresholds
+    for done, name in enumerate(contest.fitted, 1):
+        thresholds = contest.thresholds(name), contest.thresholds(name, "f1" if rule == "auto" else rule)
         for split, judge in judges.items():
-            # Thresholds were tuned on val, so val cannot score them.
-            judge.record(
-                entries[name], contest.prediction(name, split), None if split == "val" else thresholds
-            )
+            # Thresholds were set on val, so val cannot score them.
+            judge.record(entries[name], contest.prediction(name, split), *thresholds * (split != "val"))
         progress("scores", done, len(contest.fitted))
     return judges
 
@@ -250,7 +267,4 @@ def _assess_decisions(contest: Contest, selected: str) -> Results:
     results: Results = dict(assess_policy(policy, task, outcome("test"), shifts))
     if ood:
         results |= assess_ood(task, policy, problem.train, problem.val, outcome("test"), ood, problem.seed)
-    if policy.thresholds is not None:
-        values = dict(zip(task.labels, policy.thresholds.tolist(), strict=True))
-        results["thresholds"] = {"rule": setup.checked.request.targets.thresholds, "values": values}
     return results

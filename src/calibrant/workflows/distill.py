@@ -13,7 +13,6 @@ from calibrant import metrics
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
-from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.registry import REFERENCE
 from calibrant.methods.scaling.temperature import fit_temperature
 from calibrant.models import open_model
@@ -123,12 +122,19 @@ def _recalibrate(school: School, machine: Machine, folder: Path, progress: Progr
     layout = replace(layout, parts={name: part for name, part in layout.parts.items() if name != "train"})
     encoder = Encoder(school.student.syllabus.task, (model,))
     setup = encode(Checked(request, encoder, splits, layout), progress)
-    return Graduate(setup, Deployer(setup), {STUDENT: cross_fit(choice_of(REFERENCE).method, setup.problem)})
+    return Graduate(setup, Deployer(setup), {STUDENT: choice_of(REFERENCE).fit(setup.problem)})
 
 
 def _student(graduate: Graduate, effort: Effort, fit_seconds: float) -> Entrant:
     temperature = graduate.fitted[STUDENT].fit.diagnostics["temperature"]
-    return Entrant(graduate.prediction(STUDENT, "test"), *effort, temperature, fit_seconds=fit_seconds)
+    return Entrant(
+        graduate.prediction(STUDENT, "test"),
+        *effort,
+        temperature,
+        None,
+        fit_seconds,
+        graduate.thresholds(STUDENT),
+    )
 
 
 def _teachers(

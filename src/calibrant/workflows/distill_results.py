@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from calibrant import metrics
 from calibrant.core.encoded import Encoded
 from calibrant.core.likelihood import likelihood_of
@@ -27,6 +29,7 @@ class Entrant:
     temperature: float
     source: str | None = None
     fit_seconds: float | None = None
+    thresholds: Tensor | None = None
 
 
 def assess(task: Task, entrants: Mapping[str, Entrant], test: Encoded, seed: int) -> Results:
@@ -35,7 +38,9 @@ def assess(task: Task, entrants: Mapping[str, Entrant], test: Encoded, seed: int
     scorer = metrics.Scorer(task, test.y, groups=test.groups, seed=seed, resamples=_RESAMPLES)
     bootstrap = Bootstrap(test.groups.numpy(), seed, _RESAMPLES)
     truth = likelihood_of(task).dense(test.y, test.logits)
-    scores = {name: scorer.score(entrant.prediction) for name, entrant in entrants.items()}
+    scores = {
+        name: scorer.score(entrant.prediction, entrant.thresholds) for name, entrant in entrants.items()
+    }
     methods: Results = {}
     for name, entrant in entrants.items():
         recall = recall_at_precision(bootstrap, entrant.prediction, truth, _PRECISION).estimate()

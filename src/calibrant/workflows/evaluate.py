@@ -28,11 +28,14 @@ def assess_package(
     }
     if encoded.targets is not None:
         judge = Judge("test", task, encoded, predictions[BASELINE], coarse, results["seed"])
+        cuts = {BASELINE: None, selected: policy.thresholds}
         for name, one in predictions.items():
-            judge.record(results["methods"][name], one, policy.thresholds if name == selected else None)
+            judge.record(results["methods"][name], one, cuts[name], cuts[name])
         results["splits"]["test"] |= judge.describe()
         results["reliability"] = {"test": {name: judge.reliability(one) for name, one in predictions.items()}}
-        results["risk_coverage"] = {name: judge.risk_coverage(one) for name, one in predictions.items()}
-        results["mistakes"] = judge.mistakes(prediction, list(range(1, len(encoded) + 1)))
+        results["risk_coverage"] = {
+            name: judge.risk_coverage(one, cuts[name]) for name, one in predictions.items()
+        }
+        results["mistakes"] = judge.mistakes(prediction, policy.thresholds, list(range(1, len(encoded) + 1)))
     results["verdict"] = evaluation_verdict(results)
     results["warnings"] = [*base_rate_warnings(results), *missed_target_warnings(results)]

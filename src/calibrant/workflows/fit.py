@@ -6,8 +6,8 @@ from functools import cached_property
 
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import NotApplicable
-from calibrant.decisions import Detector, fit_detector, fit_policy
-from calibrant.methods.crossfit import CrossFit, cross_fit
+from calibrant.decisions import Detector, Targets, fit_detector, fit_policy
+from calibrant.methods.crossfit import CrossFit
 from calibrant.methods.registry import BASELINE
 from calibrant.storage.package import Package
 from calibrant.workflows.choices import Choice, choice_of
@@ -31,12 +31,22 @@ class Deployer:
             checked.encoder.task, problem.train, problem.val, checked.request.targets, problem.seed
         )
 
+    def targets(self, name: str) -> Targets:
+        """`map` is the model as it is, so it gets thresholds only if the user names a rule."""
+        targets = self.setup.checked.request.targets
+        return replace(targets, thresholds="none") if self._as_it_is(name) else targets
+
+    def _as_it_is(self, name: str) -> bool:
+        checked = self.setup.checked
+        automatic = checked.request.targets.thresholds == "auto"
+        return name == BASELINE and automatic and checked.encoder.task.kind == "multilabel"
+
     def deploy(self, name: str, fitted: CrossFit) -> Deployed:
         problem, checked, predictor = self.setup.problem, self.setup.checked, fitted.fit.predictor
         encoder, holdout = checked.encoder, self.setup.parts.get("holdout")
         policy = fit_policy(
             encoder.task,
-            checked.request.targets,
+            self.targets(name),
             detector=self.detector,
             val=problem.val,
             val_prediction=fitted.out_of_fold,
@@ -64,7 +74,7 @@ def run_fit(request: Request, choice: Choice, progress: Progress) -> Deployed:
     if obstacle := checked.obstacle(choice):
         raise NotApplicable(f"{choice.entry.name} does not apply here. {obstacle}")
     setup = encode(checked, progress)
-    fitted = cross_fit(choice.method, setup.problem)
+    fitted = choice.fit(setup.problem)
     deployed = Deployer(setup).deploy(choice.entry.name, fitted)
     for warning in (*setup.warnings, *fitted.fit.warnings, *deployed.package.policy.warnings):
         log.warning(warning)

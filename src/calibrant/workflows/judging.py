@@ -34,15 +34,29 @@ class Judge:
             return prediction
         return replace(prediction, mean=torch.from_numpy(self.coarse.pool(prediction.mean.numpy())))
 
-    def record(self, entry: Results, prediction: Prediction, thresholds: Tensor | None) -> None:
-        """Add this split to a method's entry in the results."""
+    def record(
+        self,
+        entry: Results,
+        prediction: Prediction,
+        thresholds: Tensor | None = None,
+        tuned: Tensor | None = None,
+    ) -> None:
+        """Add this split to a method's entry. `thresholds` are its predictor's; `tuned` gives the `_tuned` keys."""
         prediction = self.pooled(prediction)
-        scores = self.scorer.score(prediction, thresholds if self.coarse is None else None)
+        thresholds, tuned = (thresholds, tuned) if self.coarse is None else (None, None)
+        scores = self.scorer.score(prediction, thresholds, tuned)
         entry.setdefault("metrics", {})[self.name] = scores.estimates
         entry.setdefault("versus_map", {})[self.name] = scores.minus(self.baseline_scores)
         if self.task.kind != "regression":
-            differs = metrics.predicted(self.task, prediction) != metrics.predicted(self.task, self.baseline)
+            differs = metrics.predicted(self.task, prediction, thresholds) != metrics.predicted(
+                self.task, self.baseline
+            )
             entry.setdefault("changed", {})[self.name] = int(differs.reshape(len(differs), -1).any(1).sum())
+
+    def untuned(self, prediction: Prediction) -> Results:
+        """What thresholds change, as it would be at 0.5."""
+        estimates = self.scorer.score(prediction).estimates
+        return {key: estimates[key] for key in ("accuracy", "micro_f1", "macro_f1")}
 
     def describe(self) -> Results:
         coarse = {} if self.coarse is None else {"labels": self.task.labels}
@@ -51,23 +65,27 @@ class Judge:
     def reliability(self, prediction: Prediction) -> Any:
         return metrics.reliability(self.task, self.pooled(prediction), self.rows.y)
 
-    def risk_coverage(self, prediction: Prediction) -> Any:
-        prediction = self.pooled(prediction)
+    def risk_coverage(self, prediction: Prediction, thresholds: Tensor | None) -> Any:
+        prediction, thresholds = self.pooled(prediction), None if self.coarse else thresholds
         if prediction.variance is not None:
             return metrics.risk_coverage(-prediction.total, (prediction.mean - self.rows.y).square().mean(1))
-        wrong = ~metrics.correct(self.task, prediction, self.rows.y)
-        return metrics.risk_coverage(metrics.confidence(self.task, prediction), wrong)
+        wrong = ~metrics.correct(self.task, prediction, self.rows.y, thresholds)
+        return metrics.risk_coverage(metrics.confidence(self.task, prediction, thresholds), wrong)
 
-    def mistakes(self, prediction: Prediction, numbers: list[int]) -> list[Results]:
+    def mistakes(
+        self, prediction: Prediction, thresholds: Tensor | None, numbers: list[int]
+    ) -> list[Results]:
         """The most confident errors. `numbers` gives each row's place in its file."""
         if self.task.kind == "regression":
             return []
         prediction, targets = self.pooled(prediction), self.rows.y
-        sure, before = (metrics.confidence(self.task, p) for p in (prediction, self.baseline))
-        wrong = (~metrics.correct(self.task, prediction, targets)).nonzero()[:, 0]
+        thresholds = None if self.coarse else thresholds
+        sure = metrics.confidence(self.task, prediction, thresholds)
+        before = metrics.confidence(self.task, self.baseline)
+        wrong = (~metrics.correct(self.task, prediction, targets, thresholds)).nonzero()[:, 0]
         worst = wrong[sure[wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
         truths = label_names(self.task, targets[worst])
-        answers = label_names(self.task, metrics.predicted(self.task, prediction)[worst])
+        answers = label_names(self.task, metrics.predicted(self.task, prediction, thresholds)[worst])
         texts = getattr(self.rows.inputs, "texts", None)
         return [
             {

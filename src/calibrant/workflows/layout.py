@@ -73,6 +73,7 @@ def lay_out(
             )
         return folds
 
+    warnings += _leave_out_trained(parts, splits, ids, history)
     wanted = [
         "val",
         *(name for name, needed in (("test", test), ("holdout", holdout)) if needed and name not in parts),
@@ -153,6 +154,26 @@ def repeats_warning(ids: Sequence[str]) -> list[str]:
     ]
 
 
+def _leave_out_trained(
+    parts: dict[str, Part], splits: Mapping[str, Split], ids: Mapping[str, np.ndarray], history: Seen
+) -> list[str]:
+    """Take the rows that the model was trained on out of the parts that score it, and return the warnings."""
+    warnings = []
+    for name, part in parts.items():
+        if part.role not in ("val", "test", "shift"):
+            continue
+        if (trained := among(history.trained, _keys(part, splits, ids)[0], None)).all():
+            raise InputError(
+                f"The model was trained on every row of {name}, so they would only flatter it. Give other rows."
+            )
+        if trained.any():
+            parts[name] = part.where(~trained)
+            warnings.append(
+                f"Left out of {name}: {trained.sum():,} of its rows, on which the model was trained."
+            )
+    return warnings
+
+
 def _set_aside_used(
     parts: dict[str, Part], splits: Mapping[str, Split], ids: Mapping[str, np.ndarray], history: Seen
 ) -> list[str]:
@@ -174,8 +195,11 @@ def _set_aside_used(
             f"checkpoint chosen, because {_UNTOUCHED}."
         )
     for name in ("val", "test"):
-        if name in parts and "train" not in parts and (count := used(name, history.trained).sum()):
-            warnings.append(f"The model was trained on {count:,} of the {name} rows, which flatters it.")
+        if name in parts and (count := used(name, history.trained).sum()):
+            warnings.append(
+                f"{count:,} of the {name} rows share a group with rows that the model was trained on, which can "
+                "flatter it."
+            )
     return warnings
 
 
@@ -190,4 +214,6 @@ def _absent_labels(task: Task, targets: np.ndarray) -> list[str]:
     if not absent:
         return []
     names = ", ".join(absent[:5]) + (f" and {len(absent) - 5:,} more" if len(absent) > 5 else "")
-    return [f"No val row has the label {names}. Every label keeps a probability, but val cannot check it."]
+    return [
+        f"No val row has the label {names}. Val cannot check its probability, so no method may rule it out."
+    ]

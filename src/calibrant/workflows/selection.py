@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
-import torch
 from torch import Tensor
 
 from calibrant.methods.registry import BASELINE, REFERENCE
+from calibrant.metrics.gains import least_gain, lowers_nll
 
-STANDARD_ERRORS = 2.0
-_UNSEEN_MISTAKE = 2.0  # nats
+_BEARABLE = 0.02  # of accuracy, for a better NLL
+_FEWEST_MISTAKES = 3
 
 
 @dataclass(frozen=True)
@@ -20,33 +21,46 @@ class Selection:
     beats_map: bool
 
 
-def clear_gain(losses: Tensor, reference: Tensor, groups: Tensor, columns: int) -> bool:
-    """Whether the mean of the paired row gains is above two standard errors, with groups as the units.
-
-    The variance includes one mistake that val may have missed. Without it, a small val split with no errors
-    would crown whichever method is the most confident. `columns` is how many labels a row's loss averages.
-    """
-    gains = reference - losses
-    index = groups.unique(return_inverse=True)[1]
-    deviations = torch.bincount(index, gains - gains.mean())
-    error = (deviations.square().sum() + (_UNSEEN_MISTAKE / columns) ** 2).sqrt()
-    return bool(gains.sum() > STANDARD_ERRORS * error)
-
-
 def select_method(
-    losses: Mapping[str, Tensor], allowed: Collection[str], groups: Tensor, columns: int
+    losses: Mapping[str, Tensor],
+    allowed: Collection[str],
+    groups: Tensor,
+    columns: int,
+    right: Mapping[str, Tensor] = MappingProxyType({}),
 ) -> Selection:
-    """The best of the `allowed` methods that clearly beat the reference, or else the reference."""
-    reference = REFERENCE if REFERENCE in losses else BASELINE
-    means = {name: rows.mean().item() for name, rows in losses.items()}
-    beats_map = any(clear_gain(rows, losses[BASELINE], groups, columns) for rows in losses.values())
-    better = [name for name in allowed if clear_gain(losses[name], losses[reference], groups, columns)]
-    if not better:
-        reason = f"No method's out-of-fold NLL on val is lower than that of {reference} by more than noise."
-        return Selection(reference, reference, reason, beats_map)
-    best = min(better, key=means.__getitem__)
-    reason = (
-        f"Its out-of-fold NLL on val is {means[best]:.4f}, against {means[reference]:.4f} for {reference}: "
-        "the lowest among the methods whose gain is more than noise."
+    """The best of the `allowed` methods that clearly beat the reference, or else the reference.
+
+    `right` says which rows each method labels correctly, and is empty for regression.
+    """
+
+    def beats(name: str, other: str) -> bool:
+        return lowers_nll(losses[name], losses[other], groups, columns)
+
+    def costs_accuracy(name: str) -> bool:
+        lost = right[BASELINE].double() - right[name].double()
+        return lost.mean().item() > _BEARABLE and least_gain(lost, groups, 0.0) > 0
+
+    # A temperature is learned from mistakes. With hardly any, it only makes the model surer.
+    unfounded = bool(right) and (~right[BASELINE]).sum() < _FEWEST_MISTAKES
+    safe = REFERENCE in losses and (
+        beats(REFERENCE, BASELINE) if unfounded else not beats(BASELINE, REFERENCE)
     )
+    reference = REFERENCE if safe else BASELINE
+    means = {name: rows.mean().item() for name, rows in losses.items()}
+    beats_map = any(beats(name, BASELINE) for name in losses)
+    better = [name for name in allowed if beats(name, reference)]
+    costly = [name for name in better if right and costs_accuracy(name)]
+    best = min((name for name in better if name not in costly), key=means.__getitem__, default=reference)
+    if best == reference:
+        other = "other " * bool(costly)
+        reason = (
+            f"No {other}method's out-of-fold NLL on val is lower than that of {reference} by more than noise."
+        )
+    else:
+        reason = (
+            f"Its out-of-fold NLL on val is {means[best]:.4f}, against {means[reference]:.4f} for {reference}: "
+            "the lowest among the methods whose gain is more than noise."
+        )
+    if passed := [name for name in costly if means[name] < means[best]]:
+        reason = f"Passed over for clearly losing accuracy on val: {', '.join(passed)}. {reason}"
     return Selection(best, reference, reason, beats_map)

@@ -149,7 +149,7 @@ class _Bench:
             if split == "test":
                 seconds = time.perf_counter() - start + self._setup.costs[split].seconds
                 entry |= {"predict_seconds": seconds, "relative_time": seconds / map_seconds}
-            judge.record(entry, prediction, thresholds)
+            judge.record(entry, prediction, tuned=thresholds)
             _add_ece(entry, judge, prediction)
         return entry
 
@@ -170,7 +170,7 @@ class _Bench:
                 likelihood.point(draws.mean(0)),
             )
             for (name, entry), prediction in zip(entries.items(), predictions, strict=True):
-                judge.record(entry, prediction, thresholds)
+                judge.record(entry, prediction, tuned=thresholds)
                 _add_ece(entry, judge, prediction)
                 if split == "test":
                     seconds = plain if name == "map" else noisy
