@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from calibrant.api.arguments import PathLike, as_list
+from calibrant.api.arguments import PathLike, as_list, decoding
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Comparison, check_output
 from calibrant.data.qa import QuestionColumns
 from calibrant.workflows.answer import AnswerRequest, run_answer
 
 
+@decoding
 def answer(
     model: Any,
     *,
@@ -32,6 +33,9 @@ def answer(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    encoding: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
     out: PathLike | None = None,
 ) -> Comparison:
@@ -58,6 +62,8 @@ def answer(
         max_new_tokens=max_new_tokens,
         tokenizer=tokenizer,
         trust_remote_code=trust_remote_code,
+        revision=revision,
+        dtype=dtype,
         device=device,
         seed=seed,
     )

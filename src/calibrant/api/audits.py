@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-from calibrant.api.arguments import PathLike
+from calibrant.api.arguments import PathLike, decoding
 from calibrant.api.compare import request_of
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Result, check_output
 from calibrant.workflows.tempering import run_tempering
 
 
+@decoding
 def audit_tempering(
     model: Any,
     *,
@@ -29,6 +30,9 @@ def audit_tempering(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    encoding: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
     out: PathLike | None = None,
 ) -> Result:

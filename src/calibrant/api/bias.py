@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from calibrant.api.arguments import PathLike
+from calibrant.api.arguments import PathLike, decoding
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Result, check_output
 from calibrant.audits.bias.ablation import Ablation, Pinning
@@ -34,6 +34,7 @@ class BiasResult(Result):
             output.withdraw("results.json", "report.html")
 
 
+@decoding
 def audit_bias(
     model: Any,
     *,
@@ -52,6 +53,7 @@ def audit_bias(
     price_tokens: int = 5000,
     tokenizer: Any = None,
     seed: int = 0,
+    encoding: str | None = None,
     device: str | None = None,
     out: PathLike | None = None,
 ) -> Result:

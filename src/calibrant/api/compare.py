@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
 from typing import Any
 
-from calibrant.api.arguments import PathLike, as_list
+from calibrant.api.arguments import PathLike, as_list, as_names, decoding
 from calibrant.api.predictor import Predictor
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Comparison, check_output
@@ -17,6 +17,7 @@ from calibrant.workflows.fit import run_fit
 from calibrant.workflows.setup import Request
 
 
+@decoding
 def compare(
     model: Any = None,
     *,
@@ -52,6 +53,10 @@ def compare(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    score_columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
     out: PathLike | None = None,
 ) -> Comparison:
@@ -74,6 +79,7 @@ def compare(
     return result
 
 
+@decoding
 def fit(
     model: Any,
     method: Any,
@@ -102,6 +108,10 @@ def fit(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    score_columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
 ) -> Predictor:
     """Fit one method, such as `calibrant.Laplace()` or "stack". The other arguments are those of `compare`.
@@ -121,6 +131,7 @@ def request_of(given: Mapping[str, Any]) -> Request:
         return {f.name: given[f.name] for f in fields(kind) if given.get(f.name) is not None}
 
     columns = Columns(**{role: given[f"{role}_column"] for role in ("text", "text_pair", "label", "group")})
+    columns = replace(columns, scores=as_names(given.get("score_columns")))
     sorted_out: dict[str, Any] = {
         "member": as_list(given.get("member")),
         "columns": columns,

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from calibrant.api.arguments import PathLike, as_list
+from calibrant.api.arguments import PathLike, as_list, decoding
 from calibrant.api.predictor import Predictor
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Comparison, check_output
@@ -21,6 +21,7 @@ from calibrant.workflows.results import strict
 from calibrant.workflows.runs import MODEL_FILES
 
 
+@decoding
 def distill(
     student: PathLike,
     *,
@@ -49,6 +50,7 @@ def distill(
     max_length: int | None = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    encoding: str | None = None,
     device: str | None = None,
     precision: str = "auto",
 ) -> Comparison:

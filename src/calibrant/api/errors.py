@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from calibrant.api.arguments import PathLike
+from calibrant.api.arguments import PathLike, as_names, decoding
 from calibrant.api.loading import opened_predictor
 from calibrant.api.predictor import Predictor
 from calibrant.api.progress import progress_bar
@@ -15,6 +15,7 @@ from calibrant.workflows.errors import COMMAND, run_errors
 from calibrant.workflows.predict import Deployed
 
 
+@decoding
 def audit_errors(
     predictor: PathLike | Predictor,
     data: Any,
@@ -36,6 +37,9 @@ def audit_errors(
     member: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    score_columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
 ) -> Result:
     """Estimate accuracy over all of `data`, in which some labels are blank, and find what predicts failure.
@@ -58,14 +62,19 @@ def audit_errors(
         adapter=adapter,
         member=member,
         trust_remote_code=trust_remote_code,
+        dtype=dtype,
         device=device,
     )
     if not isinstance(opened._service, Deployed):
         raise InputError("audit errors takes a classifier's predictor from compare, fit or distill.")
-    columns = Columns(text=text_column, text_pair=text_pair_column, label=label_column, group=group_column)
-    names = (
-        [name.strip() for name in features.split(",")] if isinstance(features, str) else list(features or ())
+    columns = Columns(
+        text=text_column,
+        text_pair=text_pair_column,
+        label=label_column,
+        group=group_column,
+        scores=as_names(score_columns),
     )
+    names = as_names(features)
     with progress_bar() as progress:
         result = Result(
             run_errors(opened._service, data, columns, names, propensity_column, settings, progress)

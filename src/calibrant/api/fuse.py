@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from calibrant.api.arguments import PathLike
+from calibrant.api.arguments import PathLike, decoding
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Comparison, check_output
 from calibrant.data import Columns
@@ -11,6 +11,7 @@ from calibrant.workflows.fuse import run_fuse
 from calibrant.workflows.fuse_reading import FuseRequest
 
 
+@decoding
 def fuse(
     model: Any = None,
     *,
@@ -31,6 +32,7 @@ def fuse(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    encoding: str | None = None,
     device: str | None = None,
     out: PathLike | None = None,
 ) -> Comparison:

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from calibrant.api.arguments import PathLike, as_list
+from calibrant.api.arguments import PathLike, as_list, as_names, decoding
 from calibrant.api.predictor import Predictor
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Result, check_output
@@ -40,6 +40,7 @@ def load(
     member: Any = None,
     tokenizer: Any = None,
     trust_remote_code: bool = False,
+    dtype: str | None = None,
     device: str | None = None,
 ) -> Predictor:
     """Open a saved predictor, or the one in a command's output folder.
@@ -60,12 +61,14 @@ def load(
         adapter=adapter,
         member=as_list(member),
         tokenizer=tokenizer,
+        dtype=dtype,
         device=device,
         trust_remote_code=trust_remote_code,
     )
     return Predictor(_OPENERS[type(record)](record, folder, options))
 
 
+@decoding
 def predict(
     predictor: PathLike | Predictor,
     data: Any,
@@ -77,6 +80,9 @@ def predict(
     adapter: PathLike | None = None,
     member: Any = None,
     trust_remote_code: bool = False,
+    score_columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
 ) -> pd.DataFrame | None:
     """The rows of `data` with their predictions. With `out` they stream to that file, and None is returned."""
@@ -90,13 +96,18 @@ def predict(
         adapter=adapter,
         member=member,
         trust_remote_code=trust_remote_code,
+        dtype=dtype,
         device=device,
     )
     if isinstance(service := opened._service, Deployed):
         opened = Predictor(Deployed(service.package, service.encoder, processes))
     if output is None:
-        return opened.predict(data, text_column=text_column, text_pair_column=text_pair_column)
-    frames = opened._service.frames(data, Columns(text=text_column, text_pair=text_pair_column))
+        return opened.predict(
+            data, text_column=text_column, text_pair_column=text_pair_column, score_columns=score_columns
+        )
+    frames = opened._service.frames(
+        data, Columns(text=text_column, text_pair=text_pair_column, scores=as_names(score_columns))
+    )
     if not processes.is_main:
         deque(frames, maxlen=0)  # Its share of each chunk is run as it is read.
         return None
@@ -108,6 +119,7 @@ def predict(
     return None
 
 
+@decoding
 def evaluate(
     predictor: PathLike | Predictor,
     data: Any,
@@ -123,6 +135,9 @@ def evaluate(
     member: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    score_columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
 ) -> Result:
     """Test `data` for drift and, if it has labels, score the predictor on it beside the model as it is."""
@@ -134,9 +149,16 @@ def evaluate(
         adapter=adapter,
         member=member,
         trust_remote_code=trust_remote_code,
+        dtype=dtype,
         device=device,
     )
-    columns = Columns(text=text_column, text_pair=text_pair_column, label=label_column, group=group_column)
+    columns = Columns(
+        text=text_column,
+        text_pair=text_pair_column,
+        label=label_column,
+        group=group_column,
+        scores=as_names(score_columns),
+    )
     with progress_bar() as progress:
         result = Result(opened._service.evaluate(data, columns, label_map, int(seed), progress))
     if out is not None:
@@ -147,8 +169,8 @@ def evaluate(
 def opened_predictor(predictor: PathLike | Predictor, **options: Any) -> Predictor:
     if not isinstance(predictor, Predictor):
         return load(predictor, **options)
-    for name in ("model", "adapter", "member", "device"):
-        if options[name] is not None:
+    for name in ("model", "adapter", "member", "dtype", "device"):
+        if options.get(name) is not None:
             raise InputError(
                 f"The predictor is already open, so {name} has no effect. Pass it to load instead."
             )

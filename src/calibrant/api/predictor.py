@@ -1,10 +1,11 @@
 """The predictor that users hold."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import pandas as pd
 
-from calibrant.api.arguments import PathLike
+from calibrant.api.arguments import PathLike, as_names, decoding
 from calibrant.data import Columns
 from calibrant.workflows.service import Service
 
@@ -27,11 +28,20 @@ class Predictor:
     def labels(self) -> list[str]:
         return list(self._service.labels)
 
+    @decoding
     def predict(
-        self, data: Any, *, text_column: str | None = None, text_pair_column: str | None = None
+        self,
+        data: Any,
+        *,
+        text_column: str | None = None,
+        text_pair_column: str | None = None,
+        score_columns: str | Sequence[str] | None = None,
+        encoding: str | None = None,
     ) -> pd.DataFrame:
         """The rows of `data`, in order and with their own columns, and the predictions beside them."""
-        frames = self._service.frames(data, Columns(text=text_column, text_pair=text_pair_column))
+        frames = self._service.frames(
+            data, Columns(text=text_column, text_pair=text_pair_column, scores=as_names(score_columns))
+        )
         frame = pd.concat(frames, ignore_index=True)
         return frame.set_axis(data.index) if isinstance(data, pd.DataFrame | pd.Series) else frame
 

@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from calibrant.api.arguments import PathLike
+from calibrant.api.arguments import PathLike, decoding
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Comparison, Result, check_output
 from calibrant.core.encoded import Progress
@@ -24,6 +24,7 @@ from calibrant.workflows.results import Results, strict
 from calibrant.workflows.runs import MODEL_FILES
 
 
+@decoding
 def pretrain(
     *,
     corpus: PathLike,
@@ -41,6 +42,7 @@ def pretrain(
     hellaswag: PathLike | None = None,
     hellaswag_items: int | None = None,
     seed: int = 0,
+    encoding: str | None = None,
     device: str | None = None,
     precision: str = "auto",
 ) -> Result:
@@ -70,6 +72,7 @@ def pretrain(
     return _train("pretrain", MODEL_FILES, out, machine, lambda *rest: run_pretrain(plan, machine, *rest))
 
 
+@decoding
 def finetune(
     model: PathLike,
     *,
@@ -100,6 +103,7 @@ def finetune(
     max_length: int | None = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    encoding: str | None = None,
     device: str | None = None,
     precision: str = "auto",
 ) -> Result:
@@ -146,6 +150,7 @@ def _train(
     return result
 
 
+@decoding
 def hellaswag(
     model: PathLike,
     data: PathLike,
@@ -154,6 +159,7 @@ def hellaswag(
     out: PathLike | None = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    encoding: str | None = None,
     device: str | None = None,
 ) -> Result:
     """The HellaSwag accuracy of a causal language model, on all the items in `data` or on `items` random ones."""

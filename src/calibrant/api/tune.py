@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calibrant.api.arguments import PathLike
+from calibrant.api.arguments import PathLike, decoding
 from calibrant.api.compare import request_of
 from calibrant.api.progress import progress_bar
 from calibrant.api.results import Result, check_output
@@ -19,10 +19,11 @@ from calibrant.workflows.tune_spaces import read_wishes
 from calibrant.workflows.tune_targets import TRAINING, finetune_target, method_target, pretrain_target
 
 _FOR_ROWS = ("val", "task", "labels", "text_pair_column", "label_column", "group_column", "max_length")
-_FOR_METHODS = ("scores", "adapter", "unlabelled", "tokenizer")
+_FOR_METHODS = ("scores", "adapter", "unlabelled", "tokenizer", "score_columns", "revision", "dtype")
 _UNUSED = {"finetune": _FOR_METHODS, "pretrain": (*_FOR_METHODS, *_FOR_ROWS)}
 
 
+@decoding
 def tune(
     model: Any = None,
     *,
@@ -46,6 +47,10 @@ def tune(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     seed: int = 0,
+    score_columns: str | Sequence[str] | None = None,
+    encoding: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
 ) -> Result:
     """Find the best settings at each cost for `target`: a method's name, "finetune" or "pretrain".

@@ -42,6 +42,9 @@ def answer(
     ] = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
+    revision: shared.Revision = None,
+    dtype: shared.DType = None,
     device: shared.Device = None,
 ) -> None:
     """Teach a question-answering model when not to answer."""

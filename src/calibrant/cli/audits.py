@@ -35,6 +35,9 @@ def tempering(
     max_length: shared.MaxLength = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
+    revision: shared.Revision = None,
+    dtype: shared.DType = None,
     device: shared.Device = None,
 ) -> None:
     """Sweep a posterior's temperature, and certify its error.
@@ -71,6 +74,9 @@ def errors(
     group_column: shared.GroupColumn = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    score_columns: shared.ScoreColumns = None,
+    encoding: shared.Encoding = None,
+    dtype: shared.DType = None,
     device: shared.Device = None,
 ) -> None:
     """Estimate accuracy when only some rows have labels.

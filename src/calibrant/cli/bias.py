@@ -38,6 +38,7 @@ def bias(
     ] = None,
     price_tokens: Annotated[int, option("N", "Tokens to sample from each of those three.")] = 5000,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
 ) -> None:
     """Find and ablate the circuits of a language model's bias.

@@ -52,6 +52,7 @@ def distill(
     max_length: shared.MaxLength = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
     precision: Precision = "auto",
 ) -> None:

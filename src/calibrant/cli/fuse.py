@@ -38,6 +38,7 @@ def fuse(
     max_length: shared.MaxLength = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
 ) -> None:
     """Learn from many cheap labels and a few gold ones.

@@ -36,8 +36,14 @@ MinAccuracy = Annotated[
     float | None, option("A", "Abstain so that answers are at least this accurate, such as 0.95.")
 ]
 Confidence = Annotated[float, option("P", "The confidence of the accuracy guarantee.")]
-Labels = Annotated[str | None, option("FILE", "Label names, in the order of the model's outputs.")]
+Labels = Annotated[str | None, option("FILE|A,B", "Label names, in the order of the model's outputs.")]
 MaxLength = Annotated[int | None, option("N", "Cut texts to this many tokens.")]
+Encoding = Annotated[str | None, option("E", "Of the files that are not UTF-8, such as windows-1252.")]
+DType = Annotated[str | None, option("T", "Precision to run in: float32 on a CPU, else the model's own.")]
+Revision = Annotated[str | None, option("R", "A branch, tag or commit of a hub model.")]
+ScoreColumns = Annotated[
+    str | None, option("A,B", "The columns that hold the scores, if they are not found.")
+]
 TextColumn = Annotated[str | None, option("C", "The text column, if it is not found.")]
 TextPairColumn = Annotated[str | None, option("C", "The column with the second text of a pair.")]
 LabelColumn = Annotated[str | None, option("C", "The label column, if it is not found.")]

@@ -27,6 +27,9 @@ def predict(
     text_column: shared.TextColumn = None,
     text_pair_column: shared.TextPairColumn = None,
     trust_remote_code: shared.TrustRemoteCode = False,
+    score_columns: shared.ScoreColumns = None,
+    encoding: shared.Encoding = None,
+    dtype: shared.DType = None,
     device: shared.Device = None,
 ) -> None:
     """Add predictions to the rows of a file of any length."""
@@ -48,6 +51,9 @@ def evaluate(
     group_column: shared.GroupColumn = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    score_columns: shared.ScoreColumns = None,
+    encoding: shared.Encoding = None,
+    dtype: shared.DType = None,
     device: shared.Device = None,
 ) -> None:
     """Score a saved predictor on new rows, and test them for drift."""

@@ -42,6 +42,7 @@ def pretrain(
     hellaswag: Annotated[str | None, option("FILE", "HellaSwag items to score at each validation.")] = None,
     hellaswag_items: Annotated[int | None, option("N", "Score only so many random items.")] = None,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
     precision: Precision = "auto",
 ) -> None:
@@ -86,6 +87,7 @@ def finetune(
     max_length: shared.MaxLength = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
     precision: Precision = "auto",
 ) -> None:
@@ -101,6 +103,7 @@ def hellaswag(
     out: Annotated[Path | None, option("DIR", "Folder for the report and the results.")] = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    encoding: shared.Encoding = None,
     device: shared.Device = None,
 ) -> None:
     """Score a causal language model on HellaSwag."""

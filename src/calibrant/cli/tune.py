@@ -34,6 +34,10 @@ def tune(
     max_length: shared.MaxLength = None,
     trust_remote_code: shared.TrustRemoteCode = False,
     seed: shared.Seed = 0,
+    score_columns: shared.ScoreColumns = None,
+    encoding: shared.Encoding = None,
+    revision: shared.Revision = None,
+    dtype: shared.DType = None,
     device: shared.Device = None,
 ) -> None:
     """Find the best settings at each cost.

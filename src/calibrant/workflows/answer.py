@@ -54,6 +54,8 @@ class AnswerRequest:
     max_new_tokens: int | None = None
     tokenizer: Any = None
     trust_remote_code: bool = False
+    revision: str | None = None
+    dtype: str | None = None
     device: str | None = None
     seed: int = 0
 
@@ -193,7 +195,10 @@ def _open(request: AnswerRequest, val: Sequence[Question]) -> tuple[Answerer, ..
         max_new_tokens=int(request.max_new_tokens or 0),
         prompt=request.prompt,
     )
-    options = {name: getattr(request, name) for name in ("tokenizer", "device", "trust_remote_code")}
+    options = {
+        name: getattr(request, name)
+        for name in ("tokenizer", "revision", "dtype", "device", "trust_remote_code")
+    }
     main = open_answerer(request.model, reading, **options)
     return main, *(open_member(member, main, **options) for member in request.member)
 

@@ -1,6 +1,5 @@
 """Which methods a user asked for, and which of them apply."""
 
-import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import Method, Problem
+from calibrant.data.objects import load_json
 from calibrant.methods.absent import Sparing
 from calibrant.methods.crossfit import CrossFit, cross_fit
 from calibrant.methods.registry import BASELINE, ENTRIES, REFERENCE, Entry, entry_named, entry_of
@@ -106,10 +106,7 @@ def _labelled(methods: Any) -> dict[str, Choice]:
 def _read_config(config: Any) -> Any:
     if not isinstance(config, str | os.PathLike):
         return config or []
-    try:
-        settings = json.loads(Path(config).expanduser().read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"Cannot read the config {config}: {error}. Give a JSON file.") from error
+    settings = load_json(Path(config).expanduser())
     if not isinstance(settings, dict | list):
         raise InputError(
             f'{config} must map labels to settings, as in {{"laplace": {{"curvature": "diagonal"}}}}.'
