@@ -79,8 +79,9 @@ def run(x: np.ndarray, truth: np.ndarray, rated: np.ndarray, noise: float, seed:
     scaling, places = Scaling.of(features, seed), torch.arange(GOLD + CHEAP)
     items = torch.unique(features, dim=0, return_inverse=True)[1]
     rows = Labelled(scaling(features), labels[:, None].double(), places < GOLD, items)
-    fitted = {name: Fusion(rows, seed).fit(name) for name in METHODS}
-    trust = assess_trust(rows, items, fitted[GOLD_ONLY], seed).agreement
+    fusion = Fusion(rows, seed)
+    fitted = {name: fusion.student(name, fusion.fit(name)) for name in METHODS}
+    trust = assess_trust(rows, items, fusion.fit(GOLD_ONLY), seed).agreement
     common = {"noise": noise, "seed": seed, "agreement": (noisy == truth[cheap]).mean(), **trust}
     scorer, found = (
         ClassScorer(Task("binary", ("0", "1")), torch.from_numpy(truth[test, None]), resamples=0),

@@ -36,7 +36,7 @@ def page(results: Results) -> Page:
 def _headlines(ranking: Ranking) -> list[Headline]:
     trust, plan = ranking.results["trust"], ranking.results["plan"]
     accuracy, agreement = ranking.estimate(ranking.selected, "accuracy"), trust["agreement"]
-    known = agreement["value"] is not None
+    known, counted = agreement["value"] is not None, trust["basis"] == "counted"
     return [
         Headline(
             percent(ranking.value(ranking.selected, "accuracy")),
@@ -44,9 +44,11 @@ def _headlines(ranking: Ranking) -> list[Headline]:
             f"95% interval {interval(accuracy, percent)}",
         ),
         Headline(
-            percent(agreement["value"]) if known else "Unknown",
+            (percent(agreement["value"]) if counted else interval(agreement, percent))
+            if known
+            else "Unknown",
             "of cheap labels match gold" if known else "how often cheap labels match gold",
-            f"{interval(agreement, percent)}, {trust['basis']}" if known else "",
+            f"{interval(agreement, percent)}, counted" if counted else "inferred" * known,
         ),
         Headline(
             f"{count(plan['best']['gold'])} gold, {count(plan['best']['cheap'])} cheap",

@@ -13,6 +13,7 @@ from calibrant import metrics
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError, unknown_name
 from calibrant.core.prediction import Prediction
+from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
 from calibrant.data.cells import listed
@@ -25,6 +26,7 @@ from calibrant.methods.fusion.scaling import Scaling
 from calibrant.models.provenance import among, hashes_of, read_seen
 from calibrant.storage.fuse import FusionPackage
 from calibrant.workflows.fuse_advice import advise
+from calibrant.workflows.fuse_items import item_ids
 from calibrant.workflows.fuse_predict import DeployedFusion, class_frame
 from calibrant.workflows.fuse_reading import Featuriser, FuseRequest, read_splits
 from calibrant.workflows.fuse_results import SUMMARIES, ClassScorer, described, effect, verdict
@@ -69,7 +71,7 @@ class Fused:
 def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     start, seed = time.perf_counter(), request.seed
     featuriser, splits, warnings = read_splits(request)
-    task, ids = featuriser.task, {name: split.ids() for name, split in splits.items()}
+    task, ids = featuriser.task, dict(zip(splits, item_ids(list(splits.values())), strict=True))
     targets, gold, groups = _stacked(task, splits, ids)
     warnings += _check_gold(task, targets[gold], groups[gold])
     warnings += _cheap_warnings(targets[gold], targets[~gold], ids) + _leaks(featuriser, splits, ids)
@@ -82,18 +84,29 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     stacked = torch.cat([features.pop("gold"), features.pop("cheap")])
     scaling = Scaling.of(stacked, seed)
     if scaling.scale.isinf().all():
-        raise InputError("Every gold and cheap row has the same features, so there is nothing to learn from.")
+        raise InputError(
+            "Nearly every gold and cheap row has the same features, so there is nothing to learn from."
+        )
     rows = Labelled(scaling(stacked), targets, gold, groups)
-    fusion, classifiers, methods = Fusion(rows, seed), {}, {}
+    items = torch.from_numpy(group_ids([*ids["gold"], *ids["cheap"]], None))
+    fusion, fitted, classifiers, methods = Fusion(rows, seed, items), {}, {}, {}
     for done, name in enumerate(METHODS):
         progress("fitting", done, len(METHODS))
         began = time.perf_counter()
-        classifiers[name] = fusion.fit(name)
-        methods[name] = _entry(name, fusion, classifiers[name]) | {
+        fitted[name] = fusion.fit(name)
+        classifiers[name] = fusion.student(name, fitted[name])
+        methods[name] = _entry(name, fusion, fitted[name]) | {
             "fit_seconds": time.perf_counter() - began,
             "passes": int(featuriser.model is not None),
         }
     progress("fitting", len(METHODS), len(METHODS))
+    if rare := [
+        label for label, common in zip(task.labels, fusion.common(request.select), strict=True) if not common
+    ]:
+        warnings.append(
+            f"{request.select} has fewer than {FEWEST_ROWS} items to learn {listed(rare, 5)} from. So that the "
+            "predictor gives none of them away, it ignores the features for those labels. Add rows."
+        )
 
     if "test" in splits:
         scored, judged, predictions = "test", splits["test"], {}
@@ -113,6 +126,7 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     methods[FUSED]["versus"] = {
         name: {scored: scores[FUSED].minus(scores[name])} for name in (GOLD_ONLY, POOLED)
     }
+    methods[POOLED]["versus"] = {GOLD_ONLY: {scored: scores[POOLED].minus(scores[GOLD_ONLY])}}
     about[judged.name]["base_rate_nll"] = scorer.base_rate_nll
     results: Results = header("fuse", seed) | {
         "task": task.kind,
@@ -125,7 +139,7 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
         "reliability": {
             scored: {name: metrics.reliability(task, p, truth) for name, p in predictions.items()}
         },
-        **advise(request, task, rows, [*ids["gold"], *ids["cheap"]], splits["cheap"], classifiers),
+        **advise(request, task, fusion, items, splits["cheap"], fitted[FUSED], classifiers[request.select]),
         "warnings": warnings + scorer.base_rate_warning(request.select, scores[request.select].estimates),
     }
     results["trust"]["effect"] = effect(methods, scored)
@@ -228,6 +242,6 @@ def _cross_validate(fusion: Fusion, seed: int, progress: Progress) -> dict[str, 
     for done, rows in enumerate(held_out):
         progress("cross-validating", done, len(held_out))
         for name in METHODS:
-            pieces[name].append(fusion.fit(name, rows).predict(gold.x[rows]))
+            pieces[name].append(fusion.student(name, fusion.fit(name, rows), rows).predict(gold.x[rows]))
     order = torch.cat(held_out).argsort()
     return {name: Prediction.concat(parts).take(order) for name, parts in pieces.items()}

@@ -1,6 +1,5 @@
 """The advice of `fuse`: how far to trust the cheap source, what to buy next, and for which rows."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 
 import numpy as np
@@ -9,10 +8,9 @@ from torch import Tensor
 
 from calibrant import metrics
 from calibrant.core.task import Task
-from calibrant.data import group_ids
 from calibrant.methods.fusion.budget import Forecast
 from calibrant.methods.fusion.classifier import Classifier, class_indicators
-from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY
+from calibrant.methods.fusion.fitting import GOLD_ONLY, Fusion
 from calibrant.methods.fusion.kernel import Labelled
 from calibrant.methods.fusion.queries import next_rows
 from calibrant.methods.fusion.trust import assess_trust
@@ -28,18 +26,20 @@ _LISTED = 100
 def advise(
     request: FuseRequest,
     task: Task,
-    rows: Labelled,
-    ids: Sequence[str],
+    fusion: Fusion,
+    items: Tensor,
     cheap: Split,
-    classifiers: Mapping[str, Classifier],
+    fused: Classifier,
+    saved: Classifier,
 ) -> Results:
-    """`rows` and `ids` are the gold rows and then the cheap ones. No test row plays a part."""
-    items, fused = torch.from_numpy(group_ids(ids, None)), classifiers[FUSED]
-    trust = asdict(assess_trust(rows, items, classifiers[GOLD_ONLY], request.seed))
+    """`items` numbers the gold rows and then the cheap ones. No test row plays a part."""
+    rows = fusion.rows
+    trust = asdict(assess_trust(rows, items, fusion.fit(GOLD_ONLY), request.seed))
+    trust["informative"] = fusion.informative
     return {
         "trust": trust | {"statement": trust_statement(trust)},
         "plan": _plan(request, rows, fused),
-        "label_next": _label_next(task, rows, items, cheap, fused, request.seed),
+        "label_next": _label_next(task, rows, items, cheap, fused, saved, request.seed),
     }
 
 
@@ -56,7 +56,7 @@ def _plan(request: FuseRequest, rows: Labelled, fused: Classifier) -> Results:
 
 
 def _label_next(
-    task: Task, rows: Labelled, items: Tensor, cheap: Split, fused: Classifier, seed: int
+    task: Task, rows: Labelled, items: Tensor, cheap: Split, fused: Classifier, saved: Classifier, seed: int
 ) -> list[Results]:
     """Distinct cheap rows that have no gold label. `row` counts the cheap file's rows of data from 1."""
     held = int(rows.gold.sum())
@@ -65,7 +65,7 @@ def _label_next(
         return []
     places, values = next_rows(fused.posterior, rows.x[candidates], _LISTED, seed)
     chosen, texts = candidates[places], cheap.rows.texts
-    prediction = fused.predict(rows.x[chosen])
+    prediction = saved.predict(rows.x[chosen])
     found = zip(
         (chosen - held).tolist(),
         label_names(task, class_indicators(rows.y[chosen]).argmax(1)),

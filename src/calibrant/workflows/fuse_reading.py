@@ -16,15 +16,17 @@ from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.core.task import Task
 from calibrant.data import Columns, Table, read_label_names, read_table
-from calibrant.data.cells import as_text, listed
+from calibrant.data.cells import as_name, as_text, fold, listed
 from calibrant.data.columns import free_columns, named_columns
 from calibrant.data.discover import discover_task
 from calibrant.data.features import feature_columns, label_column, read_features
 from calibrant.data.labels import locate_labels, no_labels
+from calibrant.data.names import is_id_name
 from calibrant.data.vocabulary import Vocabulary
 from calibrant.methods.fusion.fitting import METHODS
 from calibrant.models import Model, TensorInputs, is_tensor_data
 from calibrant.workflows.encoding import Cost, Encoder
+from calibrant.workflows.fuse_items import NumberSplit
 from calibrant.workflows.reading import Arrays, Labels, Reader, Split
 
 log = logging.getLogger("calibrant")
@@ -92,7 +94,11 @@ class Featuriser:
         rows, values = read_features(
             opened, self.names, self.task, columns, labels=labels, prefer=self.prefer
         )
-        return Split(name, rows, TensorInputs({"0": torch.from_numpy(values)}))
+        named = [column for column in opened.names if is_id_name(column) or column == rows.columns.group]
+        keys = {
+            fold(column): list(map(as_name, opened.cells(column))) for column in named if labels != "none"
+        }
+        return NumberSplit(name, rows, TensorInputs({"0": torch.from_numpy(values)}), values, keys)
 
     def features(
         self, split: Split, *, cache: bool = True, progress: Progress = no_progress

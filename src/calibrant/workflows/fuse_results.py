@@ -74,10 +74,25 @@ def verdict(results: Results, split: str) -> str:
         f"{accuracy[GOLD_ONLY]:.1%} for {GOLD_ONLY} and {accuracy[POOLED]:.1%} for {POOLED}. The error in its "
         f"probabilities (NLL) is {nll[FUSED]:.3f}, against {nll[GOLD_ONLY]:.3f} and {nll[POOLED]:.3f}."
     )
-    better = [name for name, by in methods[FUSED]["versus"].items() if _direction(by[split]["nll"]) > 0]
-    if better and results["selected"] == FUSED:
-        best = min(better, key=lambda name: nll[name])
-        text += f" The probabilities of {best} are better by more than noise; --select {best} saves it."
+    if not results["trust"]["informative"]:
+        text = (
+            "The cheap labels tell nothing: they follow the features no more clearly than shuffled labels do. So "
+            f"{FUSED} ignores them, and is the same as {GOLD_ONLY}. It is right {accuracy[FUSED]:.1%} of the time "
+            f"{where}, with an NLL of {nll[FUSED]:.3f}. For {POOLED} those are {accuracy[POOLED]:.1%} and "
+            f"{nll[POOLED]:.3f}."
+        )
+    selected, fused = results["selected"], methods[FUSED]["versus"]
+    against = methods[selected].get("versus", {}).get(GOLD_ONLY, {}).get(split)
+    if against and (_direction(against["nll"]) > 0 or _direction(against["accuracy"]) < 0):
+        measure = "NLL" if _direction(against["nll"]) > 0 else "accuracy"
+        return (
+            f"The saved predictor, {selected}, is clearly worse than {GOLD_ONLY} in {measure}: use "
+            f"--select {GOLD_ONLY}. {text}"
+        )
+    if selected == FUSED and _direction(fused[POOLED][split]["nll"]) > 0:
+        text += f" The probabilities of {POOLED} are better by more than noise; --select {POOLED} saves it."
+    if selected != FUSED:
+        text += f" The saved predictor is {selected}."
     return text
 
 
@@ -88,22 +103,20 @@ def trust_statement(trust: Results) -> str:
             "How often the cheap labels are right cannot be told: too few items have both labels, and the gold "
             "rows alone reveal too little. Give gold labels to 20 or more random cheap rows."
         )
-    basis = (
-        f"counted on the {trust['pairs']:,} items that have both"
-        if trust["basis"] == "counted"
-        else "inferred, supposing that its mistakes are random"
-    )
-    if agreement["low"] > trust["chance"]:
-        reading = "so the cheap source knows something"
-    elif agreement["high"] < trust["chance"]:
-        reading = "so the cheap source is worse than chance: check whether its labels are swapped"
+    share, span = f"{agreement['value']:.0%}", f"between {agreement['low']:.0%} and {agreement['high']:.0%}"
+    if trust["basis"] == "counted":
+        text = f"about {share} of the time ({span}; counted on the {trust['pairs']:,} items that have both)."
+        differs = not agreement["low"] <= trust["chance"] <= agreement["high"]
     else:
+        text = f"{span} of the time: about {share}, if its mistakes are random."
+        differs = trust["informative"]
+    if not differs:
         reading = "so the cheap source may be no better than chance"
-    return (
-        f"A cheap label matches the gold one about {agreement['value']:.0%} of the time (between "
-        f"{agreement['low']:.0%} and {agreement['high']:.0%}; {basis}). Guessing would match "
-        f"{trust['chance']:.0%}, {reading}."
-    )
+    elif agreement["value"] > trust["chance"]:
+        reading = "so the cheap source knows something"
+    else:
+        reading = "so the cheap source looks worse than chance: check whether its labels are swapped"
+    return f"A cheap label matches the gold one {text} Guessing would match {trust['chance']:.0%}, {reading}."
 
 
 def budget_statement(plan: Results) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,9 @@ from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 from calibrant.methods.fusion.kernel import Labelled
 from calibrant.methods.fusion.posterior import Posterior
+from calibrant.methods.fusion.student import Student
+
+Latent = TypeVar("Latent", Posterior, Student)
 
 _NODES, _NODE_WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(20))
 _STEP = 0.75
@@ -54,10 +58,10 @@ def class_indicators(y: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Classifier(Record, tag="fusion-classifier"):
+class Classifier(Record, Generic[Latent], tag="fusion-classifier"):
     """With more than two classes, each has a latent function for itself against the rest."""
 
-    posterior: Posterior
+    posterior: Latent
     sharpness: float
 
     def predict(self, x: Tensor) -> Prediction:
@@ -75,14 +79,8 @@ class Classifier(Record, tag="fusion-classifier"):
 
 
 def left_out(posterior: Posterior, rows: Labelled) -> Tensor:
-    """Each column's probability for gold rows that `posterior` has seen, as if it had not seen that row.
-
-    Taking out a row's Laplace term gives v′ = v / (1 − v·p(1 − p)) and μ′ = μ − v′(y − p) (Vehtari et al., 2016).
-    """
-    mean, variance = posterior.latent(rows.x)
-    probs = mean.sigmoid()
-    variance = variance / (1 - variance * probs * (1 - probs)).clamp_min(0.01)
-    return expected_sigmoid(mean - variance * (rows.y - probs), variance)
+    """Each column's probability for gold rows that `posterior` has seen, as if it had not seen that row."""
+    return expected_sigmoid(*posterior.left_out(rows))
 
 
 def fit_sharpness(probs: Tensor, y: Tensor, spread: float) -> float:

@@ -8,11 +8,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from calibrant.methods.fusion.classifier import Classifier, fit_sharpness, left_out
+from calibrant.core.privacy import FEWEST_ROWS
+from calibrant.methods.fusion.classifier import Classifier, class_indicators, fit_sharpness, left_out
 from calibrant.methods.fusion.exact import ExactEvidence, exact_posterior
 from calibrant.methods.fusion.kernel import Kernel, Labelled
 from calibrant.methods.fusion.low_rank import LowRankEvidence, low_rank_posterior
 from calibrant.methods.fusion.posterior import Posterior
+from calibrant.methods.fusion.signal import has_signal
+from calibrant.methods.fusion.student import Student, teach
 from calibrant.methods.fusion.tuning import CHEAP, GAP, ONE_SOURCE, Search, Setting, with_gap
 
 FUSED, GOLD_ONLY, POOLED = METHODS = ("multi-fidelity", "gold-only", "pooled")
@@ -32,8 +35,8 @@ class Fusion:
     low-rank posterior are found once and shared by every fit, which is fair as they read no gold label.
     """
 
-    def __init__(self, rows: Labelled, seed: int) -> None:
-        self.rows, self._seed = rows, seed
+    def __init__(self, rows: Labelled, seed: int, items: Tensor | None = None) -> None:
+        self.rows, self._seed, self._items = rows, seed, rows.groups if items is None else items
         self._exact_rows = min(EXACT_ROWS, math.isqrt(int(_STORED_VALUES / rows.y.shape[1])))
         self._rank = min(RANK, self._exact_rows // 2)
         self._bulk = rows.unrelated()
@@ -43,11 +46,50 @@ class Fusion:
         self._apart = rows.gold | self._bulk | (bulk < max(_LEAST_BULK, (len(rows) - gold) / 10))
         self._staged = len(rows) > _JOINT_ROWS and bulk >= 2 * gold
 
-    def fit(self, method: str, held_out: Tensor | None = None) -> Classifier:
+    @cached_property
+    def informative(self) -> bool:
+        """Whether the cheap labels tell anything. If not, every fit of FUSED is that of GOLD_ONLY."""
+        return has_signal(self.rows.take(~self.rows.gold), self._gold_only, self._seed)
+
+    def fit(self, method: str, held_out: Tensor | None = None) -> Classifier[Posterior]:
         """Neither the rows at the indices `held_out`, nor any of their relatives, play a part."""
-        kept = self.rows.gold.clone() if method == GOLD_ONLY else torch.ones_like(self.rows.gold)
+        if method == FUSED and not self.informative:
+            alone = self.fit(GOLD_ONLY, held_out)
+            return replace(alone, posterior=_as_gap(alone.posterior))
+        return self._gold_only if method == GOLD_ONLY and held_out is None else self._fit(method, held_out)
+
+    def student(
+        self, method: str, fitted: Classifier[Posterior], held_out: Tensor | None = None
+    ) -> Classifier[Student]:
+        """What is scored and saved in place of `fitted`, the fit of these same arguments."""
+        rows, common = self.rows.take(self._kept(method, held_out)), self.common(method)
+        columns = common.all()[None] if rows.y.shape[1] == 1 else common
+        return Classifier(teach(fitted.posterior, rows, columns, self._seed), fitted.sharpness)
+
+    def common(self, method: str) -> Tensor:
+        """Whether each class has enough items, among the rows that `method` learns from, to hide each one."""
+        rows = self.rows.take(self._kept(method, None))
+        items = self._items[self._kept(method, None)]
+        return torch.tensor(
+            [len(items[own].unique()) >= FEWEST_ROWS for own in class_indicators(rows.y).bool().T]
+        )
+
+    def is_exact(self, method: str) -> bool:
+        return int(self._kept(method, None).sum()) <= self._exact_rows
+
+    @cached_property
+    def _gold_only(self) -> Classifier[Posterior]:
+        return self._fit(GOLD_ONLY, None)
+
+    def _kept(self, method: str, held_out: Tensor | None) -> Tensor:
+        alone = method == GOLD_ONLY or (method == FUSED and not self.informative)
+        kept = self.rows.gold.clone() if alone else torch.ones_like(self.rows.gold)
         if held_out is not None:
             kept &= ~torch.isin(self.rows.groups, self.rows.groups[held_out])
+        return kept
+
+    def _fit(self, method: str, held_out: Tensor | None) -> Classifier[Posterior]:
+        kept = self._kept(method, held_out)
         apart, gold = kept & self._apart, self.rows.take(kept & self.rows.gold)
         kernel = self._kernel(method, apart)
         posterior = self._posterior(method, kernel, apart)
@@ -55,9 +97,6 @@ class Fusion:
         if not torch.equal(apart, kept):
             posterior = self._posterior(method, kernel, kept)
         return Classifier(posterior, sharpness)
-
-    def is_exact(self, method: str) -> bool:
-        return (int(self.rows.gold.sum()) if method == GOLD_ONLY else len(self.rows)) <= self._exact_rows
 
     def _seen(self, method: str, chosen: Tensor) -> Labelled:
         """The baselines see one source."""
@@ -106,6 +145,19 @@ class Fusion:
             return exact_posterior(kernel, self._seen(method, rest), self._summary)
         rows = self._seen(method, chosen)
         return low_rank_posterior(kernel, rows, rows.sample(2 * self._rank, self._seed))
+
+
+def _as_gap(alone: Posterior) -> Posterior:
+    """A posterior of one source as one of two, in which f_cheap has no part in f_gold."""
+    own = alone.kernel
+    kernel = replace(
+        own,
+        rho=0.0,
+        gap_variance=own.cheap_variance,
+        gap_length=own.cheap_length,
+        gap_offset=own.cheap_offset,
+    )
+    return replace(alone, kernel=kernel, gold=torch.ones_like(alone.gold))
 
 
 def _tuning_columns(rows: Labelled) -> Tensor:

@@ -1,5 +1,7 @@
 """Labelled rows of two fidelities, and the co-kriging covariance between them."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +45,23 @@ class Labelled:
 
 def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     return (a @ b.T).mul_(-2).add_(a.square().sum(1)[:, None]).add_(b.square().sum(1)).clamp_min_(0)
+
+
+@dataclass(frozen=True)
+class Waves(Record, tag="fusion-waves"):
+    """Random Fourier features (Rahimi and Recht, 2007), whose products approximate an RBF kernel."""
+
+    frequencies: Tensor
+    phases: Tensor
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return (x @ self.frequencies.double() + self.phases).cos_() * math.sqrt(2 / len(self.phases))
+
+    @staticmethod
+    def drawn(size: int, lengths: Sequence[float], generator: torch.Generator) -> "Waves":
+        """One wave for each of `lengths`, over `size` features. They read no row."""
+        frequencies = torch.randn(size, len(lengths), generator=generator) / torch.tensor(lengths)
+        return Waves(frequencies, torch.rand(len(lengths), generator=generator) * 2 * math.pi)
 
 
 @dataclass(frozen=True)

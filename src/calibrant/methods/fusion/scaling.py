@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.records import Record
 
 _SAMPLE = 1000
@@ -22,10 +23,14 @@ class Scaling(Record, tag="fusion-scaling"):
 
     @staticmethod
     def of(features: Tensor, seed: int) -> "Scaling":
-        """A column that varies only by rounding gets an infinite scale, and so plays no part."""
+        """A column that varies only by rounding gets an infinite scale, and so plays no part.
+
+        So does one that varies in very few rows, as its centre and scale would give their values away.
+        """
         spread, centre = torch.std_mean(features.double(), 0, correction=0)
         varies = spread > 4 * torch.finfo(features.dtype).eps * centre.abs()
-        spread = torch.where(varies, spread, torch.inf)
+        varies &= (features != features.median(0).values).sum(0) >= FEWEST_ROWS
+        centre, spread = centre * varies, torch.where(varies, spread, torch.inf)
         rows = torch.randperm(len(features), generator=torch.Generator().manual_seed(seed))[:_SAMPLE]
         distances = torch.pdist(Scaling(centre, spread)(features[rows]))
         distances = distances[distances > 0]

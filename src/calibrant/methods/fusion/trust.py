@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calibrant.methods.fusion.classifier import Classifier, class_indicators, class_probabilities, left_out
 from calibrant.methods.fusion.kernel import Labelled
-from calibrant.metrics.bootstrap import Array, Bootstrap, Estimate, Statistic, ratio
+from calibrant.metrics.bootstrap import Array, Bootstrap, Estimate
 
 _LEAST_PAIRS = 20
 _MOST_ROWS, _RESAMPLES = 5000, 1000
@@ -53,21 +53,40 @@ def _infer(rows: Labelled, gold_only: Classifier, seed: int) -> Estimate:
 
     Then λ = Cov(cheap, h) / Cov(gold, h) for any h(x) that has not seen the labels in question: here the
     gold-only classifier. With class shares π, the agreement is λ(1 − π_goldᵀπ_gold) + π_cheapᵀπ_gold.
-    There is no estimate unless h is clearly related to the gold labels.
+    There is no estimate unless h is clearly related to the gold labels. The interval does without the supposition.
     """
     unknown = Estimate(value=None, low=None, high=None)
     gold, cheap = rows.take(rows.gold), rows.take(rows.unrelated()).sample(_MOST_ROWS, seed)
     if len(cheap) < _LEAST_PAIRS:
         return unknown
-    posterior = gold_only.posterior
-    own = class_probabilities(left_out(posterior, gold), gold_only.sharpness)
+    own = class_probabilities(left_out(gold_only.posterior, gold), gold_only.sharpness)
+    others = class_indicators(gold_only.predict(cheap.x).mean)
     gold_link, gold_shares = _resampled(gold, own, seed)
-    cheap_link, cheap_shares = _resampled(cheap, class_indicators(gold_only.predict(cheap.x).mean), seed + 1)
+    cheap_link, cheap_shares = _resampled(cheap, others, seed + 1)
     if len(gold_link) != len(cheap_link) or not np.quantile(gold_link, 0.025) > 0:
         return unknown
-    copied = ratio(cheap_link, gold_link)
-    agreement = copied * (1 - np.square(gold_shares).sum(1)) + (cheap_shares * gold_shares).sum(1)
-    return Statistic(agreement.clip(0, 1)).estimate()
+    copied, shares = cheap_link[0] / gold_link[0], gold_shares[0]
+    agreement = copied * (1 - shares @ shares) + cheap_shares[0] @ shares
+    low, high = _bounds(_matches(gold, own), _matches(cheap, others))
+    return Estimate(value=float(np.clip(agreement, low, high)), low=low, high=high)
+
+
+def _matches(rows: Labelled, probs: Tensor) -> Array:
+    """How often the labels are the likeliest class, with the interval's ends. A group counts as one row."""
+    share = class_indicators(rows.y).gather(1, probs.argmax(1, keepdim=True)).mean().item()
+    sizes = rows.groups.unique(return_counts=True)[1].double()
+    count = round(len(rows) ** 2 / sizes.square().sum().item())
+    return np.array(list(_share(share * count, count).values()))
+
+
+def _bounds(one: Array, other: Array) -> tuple[float, float]:
+    """Two labels that match a third at the rates a ≥ b match each other at a rate from a + b − 1 to 1 − a + b.
+
+    The margins of a and b are added in squares (Zou and Donner, 2008).
+    """
+    (a, a_low, _), (b, b_low, b_high) = sorted([one, other], key=lambda share: -share[0])
+    low, high = a + b - 1 - np.hypot(a - a_low, b - b_low), 1 - a + b + np.hypot(a - a_low, b_high - b)
+    return max(float(low), 0.0), min(float(high), 1.0)
 
 
 def _resampled(rows: Labelled, probs: Tensor, seed: int) -> tuple[Array, Array]:
