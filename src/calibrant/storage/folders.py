@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from calibrant.core.errors import InputError
-from calibrant.core.files import atomic, cache_folder, file_digest
+from calibrant.core.files import atomic, cache_folder, file_digest, move_in, remove_file, scratch
 
 MANIFEST = ".calibrant.json"
 
@@ -63,7 +63,7 @@ class OutputFolder:
         """Remove these files of the last output, in order, before what they describe is changed."""
         written = self._written()
         for file in (file for file in files if file in written):
-            (self.path / file).unlink(missing_ok=True)
+            remove_file(self.path / file)
 
     @contextmanager
     def replace(self) -> Iterator[Path]:
@@ -72,9 +72,8 @@ class OutputFolder:
         Top-level JSON moves in last, so a reader that finds it finds everything that it refers to. If a
         file is to change under its old name, the old JSON goes first.
         """
-        self.path.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=self.path) as name:
-            staging = Path(name)
+        before = {file: (self.path / file).stat() for file in self._written() if (self.path / file).is_file()}
+        with scratch(self.path) as staging:
             yield staging
             old = self._written()
             new = {file.relative_to(staging).as_posix() for file in staging.rglob("*") if file.is_file()}
@@ -82,14 +81,14 @@ class OutputFolder:
                 if os.path.lexists(self.path / file):
                     raise _foreign(self.path / file)
             self._record(old | new)
-            kept = (file for file in new if not _is_index(file) and (self.path / file).is_file())
-            if not all(filecmp.cmp(staging / file, self.path / file, shallow=False) for file in kept):
+            kept = {file for file in new if not _is_index(file) and (self.path / file).is_file()}
+            same = {file for file in kept if filecmp.cmp(staging / file, self.path / file, shallow=False)}
+            if same != kept:
                 self.withdraw(*filter(_is_index, old))
-            for file in sorted(new, key=lambda file: (_is_index(file), file)):
-                with atomic(self.path / file) as temporary:
-                    (staging / file).replace(temporary)
+            for file in sorted(new - same, key=lambda file: (_is_index(file), file)):
+                move_in(staging / file, self.path / file, _forerunner(file, before))
         for file in old - new:
-            (self.path / file).unlink(missing_ok=True)
+            remove_file(self.path / file)
             for parent in PurePosixPath(file).parents[:-1]:
                 with suppress(OSError):
                     (self.path / parent).rmdir()
@@ -130,6 +129,17 @@ class OutputFile:
 
 def _is_index(file: str) -> bool:
     return file.endswith(".json") and "/" not in file
+
+
+def _forerunner(file: str, before: dict[str, os.stat_result]) -> os.stat_result | None:
+    """Whose mode a file takes. Some change their names, as a predictor's tensors do."""
+    alike = (
+        old
+        for old in before
+        if (Path(old).parent, Path(old).suffix) == (Path(file).parent, Path(file).suffix)
+    )
+    others = [before[old] for old in [*alike] or filter(_is_index, before)]
+    return before.get(file) or min(others, key=lambda found: found.st_mode & 0o077, default=None)
 
 
 def _foreign(path: Path) -> InputError:
