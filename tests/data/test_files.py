@@ -203,7 +203,7 @@ def test_two_sheets_of_data_give_a_warning(save):
         ("a.xlsx", CSV, "not an xlsx"),
         ("a.xlsx", workbook(data=GRID)[:-200], "not an xlsx"),
         ("a.parquet", FRAME.to_parquet()[:-9], "not a Parquet"),
-        ("a.xls", CSV, "cannot be read"),
+        ("a.xls", CSV, "not an xls"),
         ("a.csv", workbook(data=GRID), "is no text"),
         ("a.jsonl", LINES + '{"text": \n', "line 6: not valid JSON"),
         ("a.jsonl", LINES + "[1, 2]\n", "line 6 is a list"),

@@ -1,4 +1,4 @@
-"""Atomic writes, and the cache folder."""
+"""Atomic writes."""
 
 import hashlib
 import os
@@ -10,25 +10,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
-_cleared: set[Path] = set()
-
-
-def cache_folder() -> Path:
-    """`CALIBRANT_CACHE`, or the user's cache folder for this platform."""
-    return Path(os.environ.get("CALIBRANT_CACHE") or platformdirs.user_cache_dir("calibrant")).expanduser()
+_PARTIAL = re.compile(r"(\.[0-9a-f]{12}\.partial)(\.lock)?")
 
 
 @contextmanager
 def scratch(folder: Path) -> Iterator[Path]:
     """Yield an empty, private folder inside `folder`. If this run is killed, the next to write there removes it."""
     folder.mkdir(parents=True, exist_ok=True)
-    if folder not in _cleared:
+    with suppress(OSError):
         _clear_leftovers(folder)
-        if folder.is_relative_to(cache_folder()):  # which is too long to list at each write
-            _cleared.add(folder)
     place = folder / _partial_name()
     with ExitStack() as stack:
         stack.callback(_remove, _lock_of(place))
@@ -50,12 +42,12 @@ def _lock_of(place: Path) -> Path:
 
 def _clear_leftovers(folder: Path) -> None:
     """A run holds a lock for as long as it writes, and the system frees the lock of one that is killed."""
-    for place in {folder / path.name.removesuffix(".lock") for path in folder.glob(".*.partial*")}:
-        if re.fullmatch(r"\.[0-9a-f]{12}\.partial", place.name):
-            with suppress(OSError, NotImplementedError):
-                with FileLock(_lock_of(place), timeout=0, mode=0o600):
-                    _remove(place)
-                _remove(_lock_of(place))
+    names = (_PARTIAL.fullmatch(name) for name in os.listdir(folder))  # noqa: PTH208, as Paths are slow to make
+    for place in {folder / name[1] for name in names if name}:
+        with suppress(OSError, NotImplementedError):
+            with FileLock(_lock_of(place), timeout=0, mode=0o600):
+                _remove(place)
+            _remove(_lock_of(place))
 
 
 def _remove(path: Path) -> None:

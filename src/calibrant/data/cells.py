@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -17,8 +17,9 @@ Where = Callable[[int], str]
 """Names the place of a row, such as "val.csv, line 7"."""
 
 _LISTS = (list, tuple, set, frozenset)
-_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_DECIMAL_COMMA = re.compile(r"[-+−]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
+_FRACTION = re.compile(r"[-+−]?\d*([.,])\d+(e[-+]?\d+)?", re.IGNORECASE)
+_MAYBE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def is_list(cell: Any) -> bool:
@@ -92,17 +93,35 @@ def share(cells: Sequence[Any], test: Callable[[Any], object]) -> float:
     return sum(bool(test(cell)) for cell in filled) / max(len(filled), 1)
 
 
+def decimal_marks(cells: Iterable[Any]) -> set[str]:
+    """The marks that stand, in some cell, where no thousands mark could."""
+    texts = (cell.strip() for cell in cells if isinstance(cell, str))
+    return {
+        found[1]
+        for text in texts
+        if (found := _FRACTION.fullmatch(text)) and not _MAYBE_THOUSANDS.fullmatch(text)
+    }
+
+
+def with_point(cell: Any) -> Any:
+    return (
+        cell.replace(",", ".") if isinstance(cell, str) and _DECIMAL_COMMA.fullmatch(cell.strip()) else cell
+    )
+
+
 def read_numbers(cells: Sequence[Any], where: Where, column: str) -> np.ndarray:
-    """A column as finite float64. A decimal comma is accepted where it cannot be a thousands mark."""
+    """A column as finite float64. A decimal comma is accepted where no mark can be a thousands mark."""
     if (numbers := finite_numbers(cells)) is not None:
         return numbers
-    numbers = np.array([as_number(cell) for cell in cells], dtype=np.float64)
-    if np.isnan(numbers).any():
-        texts = [as_text(cell).strip() for cell in cells]
-        commas = [text for text in texts if _DECIMAL_COMMA.fullmatch(text)]
-        points = any(isinstance(cell, str) and "." in cell for cell in cells)
-        if not points and not all(_MAYBE_THOUSANDS.fullmatch(text) for text in commas):
-            numbers = np.array([as_number(text.replace(",", ".")) for text in texts], dtype=np.float64)
+    marks = decimal_marks(cells)
+    has_points = any(isinstance(cell, str) and "." in cell for cell in cells)
+
+    def number(cell: Any) -> float | None:
+        if isinstance(cell, str) and _MAYBE_THOUSANDS.fullmatch(cell.strip()):
+            return as_number(with_point(cell) if marks == {","} and not has_points else cell)
+        return as_number(with_point(cell) if "." in marks or not has_points else cell)
+
+    numbers = np.array([number(cell) for cell in cells], dtype=np.float64)
     for row in np.flatnonzero(~np.isfinite(numbers))[:1]:
         found = "is blank or NaN" if is_blank(cells[row]) else f"holds {shown(cells[row])}"
         raise InputError(

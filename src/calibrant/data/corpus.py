@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.core.errors import InputError, missing_extra
+from calibrant.data.arrow import saved_files
 from calibrant.data.cells import counted, is_missing, listed, shown
 from calibrant.data.names import TEXT_WORDS
 from calibrant.data.opening import TextFile, chosen_encoding, format_suffix
@@ -16,7 +17,7 @@ from calibrant.data.table import Table
 
 FINEWEB_EDU = "fineweb-edu"
 _REPOSITORY, _SUBSET = "HuggingFaceFW/fineweb-edu", "sample-10BT"
-_TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".csv", ".tsv")
+_TABLES = (".jsonl", ".ndjson", ".json", ".parquet", ".pq", ".arrow", ".csv", ".tsv")
 _PLAIN = (".txt", ".text", ".md", ".rst", ".tokens", ".raw")
 _PASSAGE_CHARACTERS = 2**16
 
@@ -65,13 +66,15 @@ def open_corpus(
     if str(source).lower() in (FINEWEB_EDU, _REPOSITORY.lower()) and not path.exists():
         return Corpus(FINEWEB_EDU)
     others: list[str] = []
-    if path.is_dir():
+    if path.is_dir() and (saved := saved_files(path)):
+        files = saved
+    elif path.is_dir():
         found = [file for file in sorted(path.rglob("*")) if file.is_file()]
         outputs = {file.parent for file in found if file.name == output_mark} - {path}
         found = [file for file in found if outputs.isdisjoint(file.parents)]
         found = [file for file in found if not any(part[0] == "." for part in file.relative_to(path).parts)]
-        files = [file for file in found if format_suffix(file) in _TABLES + _PLAIN]
-        others = [file.name for file in found if format_suffix(file) not in _TABLES + _PLAIN]
+        files = [file for file in found if _holds_text(file)]
+        others = [file.name for file in found if not _holds_text(file)]
     else:
         matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
         files = [file for file in matches if file.is_file()]
@@ -81,6 +84,13 @@ def open_corpus(
         )
     skipped = f"{counted(len(others), 'file')} in {source} had no known extension and went unread: {listed(others, 5)}."
     return Corpus(str(source), tuple(files), text_column, (skipped,) if others else ())
+
+
+def _holds_text(path: Path) -> bool:
+    try:
+        return format_suffix(path) in _TABLES + _PLAIN
+    except InputError:  # an archive of several files
+        return False
 
 
 def _plain_passages(path: Path) -> Iterator[Passage]:

@@ -11,11 +11,13 @@ from pathlib import Path
 
 from calibrant.core.errors import InputError
 from calibrant.data import limits
+from calibrant.data.cells import as_number, decimal_marks
 from calibrant.data.layout import (
     Line,
     find_header,
     find_layout,
     grid_tables,
+    has_row_names,
     is_filled,
     is_text_header,
     known_names,
@@ -25,6 +27,7 @@ from calibrant.data.table import SAMPLE_ROWS, Origin, Table
 
 _SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}  # Ties go to the earlier one.
 _NO_SEPARATOR = "\uffff"  # a code point that Unicode keeps out of text
+_R_HEADER = re.compile(r'"[^"]*"( "[^"]*")+\s*')
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 
 
@@ -38,9 +41,17 @@ class _Dialect:
     separator: str
     quoted: bool = True
     spaced: bool = False
+    escaped: bool = False
+    """Whether a quote mark inside quotes is written \\", as by R."""
+    numbers: int = 0
+    """The width of a table of numbers, among which a line that starts with # is a header or a comment."""
 
     def records(self, lines: Iterable[str], *, strict: bool = True) -> Iterator[Line]:
         """The rows that hold something, each with the line that it starts on."""
+        if self.escaped:
+            lines = (line.replace('\\"', '""') for line in lines)
+        if self.numbers:
+            lines = map(self._uncommented, lines)
         reader = csv.reader(
             lines,
             delimiter=self.separator,
@@ -58,10 +69,15 @@ class _Dialect:
         except csv.Error as error:
             raise _BadRecord(start, "field limit" in str(error)) from error
 
+    def _uncommented(self, line: str) -> str:
+        text = line.strip().removeprefix("#").strip()
+        cells = text.split(None if self.separator == " " else self.separator)
+        return "" if line.startswith("#") and len(cells) != self.numbers else self.separator.join(cells)
+
     def describe(self) -> str:
         if self.separator == _NO_SEPARATOR:
             return "one text a line"
-        return f"{_SEPARATORS[self.separator]}-separated{'' if self.quoted else ', quotes kept as typed'}"
+        return f"{_SEPARATORS.get(self.separator, 'space')}-separated{'' if self.quoted else ', quotes kept as typed'}"
 
 
 def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
@@ -69,13 +85,18 @@ def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
     file = TextFile.at(path)
     try:
         dialect, width = _find_separator(file)
-        dialect = replace(dialect, quoted=dialect.quoted and _is_quoted(file, dialect, width))
+        if dialect.quoted and _is_escaped(file, dialect, width):
+            dialect = replace(dialect, escaped=True)
+        elif dialect.quoted:
+            dialect = replace(dialect, quoted=_is_quoted(file, dialect, width))
         sample = list(islice(dialect.records(file.lines()), SAMPLE_ROWS))
         layout = find_layout(sample, str(path))
         if not layout.header_line:  # One long row must not widen the table.
             layout = replace(layout, names={i: name for i, name in layout.names.items() if i < width})
-        described = f"{dialect.describe()}, {file.encoding.name}, {layout.describe('line')}"
-        origin = Origin(str(path), described, "line", layout.header_line > 0)
+        commas = decimal_marks(cell for _, cells in sample for cell in cells) == {","}
+        origin = Origin(
+            str(path), f"{dialect.describe()}, {file.encoding.name}", "line", decimal_comma=commas
+        )
         yield from grid_tables(origin, layout, dialect.records(file.lines()), chunk_rows, pad=False)
     except _BadRecord as error:
         if error.too_long:
@@ -89,15 +110,18 @@ def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
 def _find_separator(file: TextFile) -> tuple[_Dialect, int]:
     """The separator that reveals a familiar header, or else splits the most rows evenly, and their width."""
     lines = list(islice((line for line in file.lines() if line.strip()), SAMPLE_ROWS))
+    if matrix := _find_matrix(lines):
+        return matrix, matrix.numbers
     tabular = format_suffix(file.path) in (".csv", ".tsv")
     best, found = (False, 0.5), (_Dialect(_NO_SEPARATOR, quoted=tabular), 1)
     one_column = bool(lines) and is_text_header(lines[0].strip().strip('"'))
-    for separator in _SEPARATORS:
+    for separator in (*_SEPARATORS, " ") if lines and _R_HEADER.fullmatch(lines[0]) else _SEPARATORS:
         if not any(separator in line for line in lines):
             continue
         dialect = _Dialect(separator, spaced=_is_spaced(lines, separator))
-        for quoted in (True, False) if separator == "\t" else (True,):
-            rows = [cells for _, cells in replace(dialect, quoted=quoted).records(lines, strict=False)]
+        readings = [dialect, replace(dialect, quoted=False)] if separator == "\t" else [dialect]
+        for reading in [*readings, replace(dialect, escaped=True)] if _may_escape(lines) else readings:
+            rows = [cells for _, cells in reading.records(lines, strict=False)]
             widths = Counter(len(cells) for cells in rows if len(cells) > 1)
             if not widths:
                 continue
@@ -106,12 +130,37 @@ def _find_separator(file: TextFile) -> tuple[_Dialect, int]:
             known = 0 if at is None or len(rows[at]) == 1 else known_names(rows[at], rows[at + 1 :])
             named = known >= (1 if at == 0 and tabular else 2)
             if named and at is not None:
-                width = len(rows[at])
+                width = len(rows[at]) + has_row_names(rows[at], rows[at + 1 :])
             even = count / len(rows)
-            plausible = tabular or separator == "\t" or (separator != "," and even == 1 and count >= 5)
+            plausible = tabular or separator in "\t " or (separator != "," and even == 1 and count >= 5)
             if (named or (plausible and not one_column)) and (named, even) > best:
                 best, found = (named, even), (dialect, width)
     return found
+
+
+def _find_matrix(lines: Sequence[str]) -> _Dialect | None:
+    """Rows of numbers, as `numpy.savetxt` writes them. Commas alone may be decimal marks."""
+    body = [line for line in lines if not line.startswith("#")]
+    numbers = body[1:] or body  # The first may be a header.
+    if not any("." in line for line in numbers) or any('"' in line or "\t" in line for line in body):
+        return None
+    for separator in (None, ","):
+        if all(as_number(cell) is not None for line in numbers for cell in line.split(separator)):
+            widths = {len(line.split(separator)) for line in body}
+            return _Dialect(separator or " ", numbers=widths.pop()) if len(widths) == 1 else None
+    return None
+
+
+def _may_escape(lines: Iterable[str]) -> bool:
+    """Whether the file starts as one that quotes every text, and has a backslash before a quote mark."""
+    remaining = iter(lines)
+    return next(remaining, "").startswith('"') and any('\\"' in line for line in remaining)
+
+
+def _is_escaped(file: TextFile, dialect: _Dialect, width: int) -> bool:
+    """Only if the standard quoting fails, and this does not."""
+    faults = (_first_fault(file, replace(dialect, escaped=escaped), width) for escaped in (False, True))
+    return _may_escape(file.lines()) and next(faults) < next(faults) == math.inf
 
 
 def _is_spaced(lines: Sequence[str], separator: str) -> bool:
@@ -119,7 +168,7 @@ def _is_spaced(lines: Sequence[str], separator: str) -> bool:
     split = [line.rstrip() for line in lines if separator in line]
     spaced = separator + " "
     return (
-        separator != "\t"
+        separator not in "\t "
         and split[0].count(separator) == split[0].count(spaced)
         and all(spaced in line for line in split)
     )

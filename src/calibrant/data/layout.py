@@ -1,19 +1,20 @@
 """Find the header in a grid of cells, from a delimited file or a worksheet."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from calibrant.core.errors import InputError
 from calibrant.data.cells import as_text, counted, fold, is_blank, looks_numeric, share, shown
-from calibrant.data.names import TEXT_WORDS, is_known
-from calibrant.data.table import Origin, Table, chunk_records, distinct_names
+from calibrant.data.names import ID_WORDS, LABEL_NAMES, TEXT_WORDS, is_known, words
+from calibrant.data.table import Doubt, Origin, Table, chunk_records, distinct_names
 
 Line = tuple[int, Sequence[Any]]
 """A row's line number and cells."""
 
 _MOST_TITLE_ROWS = 20
+_MISSING = {"na", "n/a", "#n/a", "null", "none"}
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Layout:
     names: dict[int, str]
     width: int
     title_rows: int = 0
+    doubtful: Sequence[Any] = ()
+    """The header's cells, if they may be data."""
 
     def describe(self, unit: str) -> str:
         if not self.header_line:
@@ -43,10 +46,36 @@ def find_layout(sample: Sequence[Line], source: str) -> Layout:
     if at is None:
         width = max(map(len, rows), default=0)
         return Layout(0, {i: str(i + 1) for i in range(width)}, width)
-    header = [as_text(cell).strip() for cell in rows[at]]
-    kept = [i for i, name in enumerate(header) if name or _column(rows[at + 1 :], i)]
-    names = distinct_names((header[i] or f"Unnamed: {i}" for i in kept), source)
-    return Layout(sample[at][0], dict(zip(kept, names, strict=True)), len(header), at)
+    header = [re.sub(r"^# (?=\S+$)", "", as_text(cell).strip()) for cell in rows[at]]  # numpy.savetxt's mark
+    below = rows[at + 1 :]
+    if has_row_names(header, below):
+        header = ["", *header]
+    kept = [i for i, name in enumerate(header) if name or _column(below, i)]
+    names = distinct_names((header[i] or _unnamed(i, header) for i in kept), source)
+    layout = Layout(sample[at][0], dict(zip(kept, names, strict=True)), len(header), at)
+    sure = at or not all(header[i] for i in kept) or _is_sure(header, below)
+    return layout if sure else replace(layout, doubtful=[rows[0][i] for i in kept])
+
+
+def _unnamed(index: int, header: Sequence[str]) -> str:
+    """As pandas has it. A table that was saved twice with its index holds the first name already."""
+    names = (f"Unnamed: {index}{f'.{copy}' if copy else ''}" for copy in range(len(header) + 1))
+    return next(name for name in names if name not in header)
+
+
+def has_row_names(header: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
+    """R's `write.table` starts each row with its own name, and gives that column no place in the header."""
+    if not below or any(len(cells) != len(header) + 1 for cells in below) or not _column(below, len(header)):
+        return False
+    names = {as_text(cells[0]) for cells in below}
+    coded = all(re.fullmatch(r"\S*\d\S*", name) for name in names)
+    return len(names) == len(below) and (coded or all(looks_numeric(cells[1]) for cells in below))
+
+
+def _is_sure(header: Sequence[str], below: Sequence[Sequence[Any]]) -> bool:
+    """Whether a header has more for it than being short."""
+    familiar = [name for name in header if is_known(name) or ("_" in name and words(name) & TEXT_WORDS)]
+    return bool(familiar) or _names_numbers(header, below)
 
 
 def find_header(rows: Sequence[Sequence[Any]]) -> int | None:
@@ -56,8 +85,17 @@ def find_header(rows: Sequence[Sequence[Any]]) -> int | None:
     titles are, unless two familiar names put it beyond doubt.
     """
     if all(len(cells) == 1 for cells in rows):
-        return 0 if rows and is_text_header(as_text(rows[0][0])) else None
+        return (
+            0 if rows and (is_text_header(as_text(rows[0][0])) or _names_numbers(rows[0], rows[1:])) else None
+        )
+    if all(len(cells) > 3 and re.fullmatch("[A-E]", as_text(cells[-1])) for cells in rows) and not is_known(
+        as_text(rows[0][0])
+    ):
+        return None  # MMLU: a question, its options, which may be any words, and the answer's letter
+    if has_row_names(rows[0], rows[1:]) and find_header([rows[0], *(cells[1:] for cells in rows[1:])]) == 0:
+        return 0
     filled = [sum(not is_blank(cell) for cell in cells) for cells in rows]
+    filled[0] += _index_columns(rows[0], rows[1:])
     usual = sorted(filled)[len(filled) // 2]
     found, most = None, -1
     for at, cells in enumerate(rows[:_MOST_TITLE_ROWS]):
@@ -65,11 +103,21 @@ def find_header(rows: Sequence[Sequence[Any]]) -> int | None:
         below_titles = all(count < filled[at] for count in filled[:at])
         if filled[at] < min(usual, 2) or 2 * filled[at] < usual or known <= most:
             continue
+        if not below_titles and not all(map(_is_name, cells)):
+            continue
         if known >= 2 or (below_titles and (known or _stands_out(cells, rows[at + 1 :]))):
             found, most = at, known
         if most >= 2:
             break
     return found
+
+
+def _index_columns(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> int:
+    """How many blanks open the row above filled columns, as where pandas or R has saved an index."""
+    blanks = next((i for i, cell in enumerate(cells) if not is_blank(cell)), 0)
+    first = below[0] if below else ()
+    named = any(is_known(as_text(cell)) for cell in cells) or all(map(_is_coded, first[:blanks]))
+    return blanks if named and len(first) >= len(cells) and not any(map(is_blank, first[:blanks])) else 0
 
 
 def is_text_header(line: str) -> bool:
@@ -87,7 +135,28 @@ def known_names(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> int:
     }
     if len(fresh) == 1 and not fresh & {"text", "label"} and not all(map(_is_name, cells)):
         return 0
+    if len(fresh) == 1 and not fresh & (LABEL_NAMES | ID_WORDS) and _is_like_the_rest(cells, below, known):
+        return 0
     return len(fresh)
+
+
+def _is_like_the_rest(cells: Sequence[Any], below: Sequence[Sequence[Any]], known: Collection[int]) -> bool:
+    """Whether a familiar word is only a short text, as in `review,positive`: the other cells suit their columns."""
+    others = {
+        i: as_text(cell).strip() for i, cell in enumerate(cells) if i not in known and not is_blank(cell)
+    }
+    counts = [[str(start + i) for i in range(len(others))] for start in (0, 1)]
+    numbered = len(others) > 1 and list(others.values()) in counts  # columns called 0, 1, 2
+    return (
+        bool(others)
+        and not numbered
+        and not any(share(_column(below, i), _is_coded) > 0.9 for i in known)
+        and all(
+            text in map(as_text, _column(below, i))
+            or (_is_coded(text) and share(_column(below, i), _is_coded) > 0.9)
+            for i, text in others.items()
+        )
+    )
 
 
 def _column(rows: Sequence[Sequence[Any]], index: int) -> list[Any]:
@@ -108,11 +177,23 @@ def _is_coded(cell: Any) -> bool:
     return looks_numeric(cell) or not re.search(r"[^\W\d_]", as_text(cell))
 
 
+def _names_numbers(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
+    """Whether a name stands above a column of numbers, dates or indices."""
+    return any(
+        not _is_coded(cell)
+        and fold(as_text(cell)) not in _MISSING
+        and share(_column(below, i), _is_coded) > 0.9
+        for i, cell in enumerate(cells)
+    )
+
+
 def _stands_out(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
     named = [(as_text(cell).strip(), _column(below, i)) for i, cell in enumerate(cells) if not is_blank(cell)]
-    if any(_is_coded(name) or name in map(as_text, column) for name, column in named):
+    if any(
+        _is_coded(name) or fold(name) in _MISSING or name in map(as_text, column) for name, column in named
+    ):
         return False
-    if any(share(column, _is_coded) > 0.9 for _, column in named):
+    if _names_numbers(cells, below):
         return True
     repeats = any(2 * len(set(map(as_text, column))) <= len(column) for _, column in named if column)
     longer = any(
@@ -127,6 +208,11 @@ def grid_tables(
     origin: Origin, layout: Layout, lines: Iterable[Line], chunk_rows: int, *, pad: bool
 ) -> Iterator[Table]:
     """The rows below the header. `pad` allows short rows, which is how worksheets store trailing blanks."""
+    doubt = (
+        Doubt(layout.header_line, layout.doubtful, f"{origin.format}, no header") if layout.doubtful else None
+    )
+    described = f"{origin.format}, {layout.describe(origin.unit)}"
+    origin = replace(origin, format=described, header=layout.header_line > 0, doubt=doubt)
     kept = list(layout.names)
     needed = max(kept, default=-1) + 1
 
@@ -149,5 +235,6 @@ def _ragged(origin: Origin, layout: Layout, line: int, cells: Sequence[Any]) -> 
     return InputError(
         f"{origin.name}, {origin.unit} {line}: the row that starts {shown(start)} has "
         f"{counted(len(cells), 'field')}, but the table has {counted(len(layout.names), 'column')}. "
-        "Give every row the same columns, and put double quotes around a text that holds the separator."
+        "Give every row the same columns, and put double quotes around a text that holds the separator, "
+        "or a number with a decimal comma."
     )

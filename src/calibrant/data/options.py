@@ -12,7 +12,7 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.prompt import prompt_of
 from calibrant.core.task import MULTIPLE_CHOICE, Task, names_task
-from calibrant.data.cells import as_text, counted, fold, is_blank, is_list, listed, mended, shown
+from calibrant.data.cells import as_text, counted, fold, is_blank, is_list, listed, mended, share, shown
 from calibrant.data.columns import Columns, as_flag, named_columns
 from calibrant.data.table import Table
 from calibrant.data.vocabulary import as_index
@@ -43,7 +43,7 @@ def wants_options(task: str | None) -> bool:
 def has_options(table: Table, columns: Columns | None = None) -> bool:
     """Whether the table is laid out as multiple-choice questions."""
     named = named_columns(table, columns or Columns())
-    question = named.text or _first(table, _QUESTIONS)
+    question = named.text or _first(table, _QUESTIONS) or _first_of_unnamed(table)
     return question is not None and _option_columns(table, question) is not None
 
 
@@ -67,21 +67,22 @@ def option_task(tables: Sequence[Table], columns: Columns, names: Sequence[str] 
 def find_questions(table: Table, columns: Columns, prefer: Columns | None = None) -> Questions:
     """The question is the text column, and the text pair column is a passage that goes before it."""
     columns, usual = named_columns(table, columns), prefer or Columns()
-    question = columns.text or _first(table, (usual.text, *_QUESTIONS))
+    question = columns.text or _first_of_unnamed(table) or _first(table, (_named(usual.text), *_QUESTIONS))
     if question is None or (names := _option_columns(table, question)) is None:
         raise InputError(
             f"{table.name} does not hold multiple-choice questions. {table.describe_columns()} It needs a column "
             "'question', and the options in columns 'A', 'B' and so on, or as a list in 'options'."
         )
     context = columns.text_pair or _first(table, (usual.text_pair, *_CONTEXTS))
-    answer = columns.label or _first(table, (usual.label, *_ANSWERS))
+    answer = columns.label or _unnamed_answers(table) or _first(table, (_named(usual.label), *_ANSWERS))
     passages = table.cells(context) if context else [None] * len(table)
     cells = [table.cells(name) for name in names]
+    keys = names if table.header else LETTERS[: len(names)]
     texts, options = [], []
     for row, (stem, passage) in enumerate(zip(table.cells(question), passages, strict=True)):
         try:
             texts.append(_question(stem, passage, yes_or_no=not names))
-            options.append(_options(names, [column[row] for column in cells]) if names else _NO_YES)
+            options.append(_options(keys, [column[row] for column in cells]) if names else _NO_YES)
         except InputError as error:
             raise InputError(f"{table.where(row)}: {error}") from None
     return Questions(Columns(question, context, answer), names, texts, options)
@@ -145,12 +146,35 @@ def _first(table: Table, names: Sequence[str | None]) -> str | None:
     return next((found for name in names if name and (found := table.find(name))), None)
 
 
+def _named(column: str | None) -> str | None:
+    """A position in a file with no header means nothing in one whose options are called 1, 2 and so on."""
+    return None if column is None or column.isdigit() else column
+
+
+def _unnamed_answers(table: Table) -> str | None:
+    """MMLU has no header: the question comes first, then its options, and last the answer's letter."""
+    if table.header or len(table.names) < 4:
+        return None
+    letters = LETTERS[: len(table.names) - 2]
+    return (
+        table.names[-1]
+        if share(table.sample(table.names[-1]), lambda cell: as_text(cell).strip() in letters) > 0.5
+        else None
+    )
+
+
+def _first_of_unnamed(table: Table) -> str | None:
+    return table.names[0] if _unnamed_answers(table) else None
+
+
 def _option_columns(table: Table, question: str) -> list[str] | None:
     """One column that holds all options, or one for each. Yes-or-no questions have none, and others None."""
     if isinstance(_parsed(table.frame[question].iloc[0]), Mapping):
         return [question]
     if column := _first(table, _LISTS):
         return [column]
+    if _unnamed_answers(table):
+        return table.names[table.names.index(question) + 1 : -1]
     keyed = {key: name for name in table.names if table.header and (key := _column_key(name))}
     for keys in ([letter.lower() for letter in LETTERS], map(str, range(27)), map(str, range(1, 27))):
         run = []

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pooch
 
+from calibrant.core.cache import cache_folder
 from calibrant.core.errors import InputError
-from calibrant.core.files import cache_folder
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def fetch(data_sets: Sequence[DataSet]) -> tuple[Path, list[str]]:
 
 def _root() -> Path:
     own = os.environ.get("CALIBRANT_DATA")
-    return Path(own).expanduser() if own else cache_folder() / "data"
+    return Path(own).expanduser() if own else cache_folder("data")
 
 
 def _differs(path: Path) -> str:

@@ -12,15 +12,15 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from calibrant.core.errors import InputError
+from calibrant.data.arrow import read_arrow, read_parquet, saved_files
 from calibrant.data.cells import as_text, listed
 from calibrant.data.delimited import read_delimited
-from calibrant.data.limits import check_unpacked
+from calibrant.data.first_row import Expected, settled
+from calibrant.data.npy import read_numpy
 from calibrant.data.objects import object_tables, read_json
-from calibrant.data.opening import format_suffix, open_bytes
+from calibrant.data.opening import format_suffix
 from calibrant.data.table import Origin, Table, chunk_records, distinct_names
 from calibrant.data.workbook import read_workbook
 
@@ -40,13 +40,19 @@ Source: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Dataset | Sequence[A
 """A str is a path or a glob. A list of str is texts, and a list of Path is files."""
 
 _WHOLE = 2**18  # rows at a time, when all are wanted
-_REFUSED = {".xls", ".xlsb", ".ods", ".numbers", ".zip", ".bz2", ".xz", ".zst", ".tar"}
-_REFUSED |= {".pkl", ".npy", ".npz", ".pt", ".arrow", ".feather", ".pdf", ".docx"}
+_REFUSED = {".pkl", ".pickle", ".pt", ".pth", ".numbers", ".pdf", ".docx", ".7z", ".rar"}
+_READERS: dict[str, Callable[[Path, int], Iterator[Table]]] = {
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_json),
+    **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".xlsb", ".ods"], read_workbook),
+    **dict.fromkeys([".parquet", ".pq"], read_parquet),
+    **dict.fromkeys([".arrow", ".feather"], read_arrow),
+    **dict.fromkeys([".npy", ".npz"], read_numpy),
+}
 
 
-def read_table(source: Source, name: str) -> Table:
+def read_table(source: Source, name: str, expected: Expected | None = None) -> Table:
     """All the rows. `name` is the split's, for messages about data in memory."""
-    chunks = list(stream_table(source, name, _WHOLE))
+    chunks = list(stream_table(source, name, _WHOLE, expected))
     origins = {chunk.origins[0].name: chunk.origins[0] for chunk in chunks}
     parts = [np.full(len(chunk), list(origins).index(chunk.origins[0].name)) for chunk in chunks]
     return Table(
@@ -58,26 +64,30 @@ def read_table(source: Source, name: str) -> Table:
     )
 
 
-def stream_table(source: Source, name: str, chunk_rows: int = 4096) -> Iterator[Table]:
+def stream_table(
+    source: Source, name: str, chunk_rows: int = 4096, expected: Expected | None = None
+) -> Iterator[Table]:
     """The same rows in chunks, all with the same columns."""
     first: Table | None = None
     for part_name, chunks in _parts(source, name, chunk_rows):
         empty = True
-        for chunk in filter(len, chunks):
+        for chunk in filter(len, settled(chunks, expected or Expected())):
             empty, first = False, first or chunk
             yield _with_columns_of(first, chunk)
         if empty:
             raise InputError(f"{part_name} has no rows of data. Give the {name} split at least one row.")
 
 
-def stream_inputs(source: Source, usual: Collection[str | None], chunk_rows: int = 4096) -> Iterator[Table]:
+def stream_inputs(
+    source: Source, usual: Collection[str | None], chunk_rows: int = 4096, labels: Collection[str] = ()
+) -> Iterator[Table]:
     """Rows to predict on, where a file may be only a header. If all are, the one table that comes is empty.
 
     `usual` holds names of columns that the predictor reads, by which a lone line is known to be a header.
     """
     first = empty = None
     for part_name, chunks in _parts(source, "input", chunk_rows):
-        remaining = iter(chunks)
+        remaining = settled(chunks, Expected(usual, labels, labelled=False))
         if (opening := next(remaining, None)) is None or not opening.names:
             raise InputError(f"{part_name} has no rows of data and no header. Give it one or the other.")
         if not len(opening := _without_lone_header(opening, usual)):
@@ -99,6 +109,11 @@ def _without_lone_header(table: Table, usual: Collection[str | None]) -> Table:
 
 
 def _with_columns_of(first: Table, chunk: Table) -> Table:
+    if chunk.origins[0].class_names != first.origins[0].class_names:
+        raise InputError(
+            f"{chunk.name} and {first.name} do not name their classes alike, so an index may mean another class "
+            "in each. Save both with the same ClassLabel, or with names as labels."
+        )
     if chunk.names == first.names:
         return chunk
     matched = [chunk.find(column) for column in first.names]
@@ -134,6 +149,8 @@ def _expand(pattern: str | os.PathLike[str]) -> list[Path]:
     if os.path.isfile(path):  # noqa: PTH113, as Path.is_file raises on a very long name
         return [path]
     if os.path.isdir(path):  # noqa: PTH112
+        if files := saved_files(path):
+            return files
         raise InputError(f"{path} is a folder. Name a file in it, or a pattern such as '{path / '*.csv'}'.")
     if os.path.exists(path):  # noqa: PTH110
         raise InputError(f"{path} is not a regular file, and it must be read twice. Save it to a file first.")
@@ -156,36 +173,7 @@ def _reader(path: Path) -> Callable[[Path, int], Iterator[Table]]:
         raise InputError(
             f"{path}: {suffix} files cannot be read. Save it as CSV, JSON Lines, Parquet or xlsx."
         )
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return read_json
-    if suffix in (".xlsx", ".xlsm"):
-        return read_workbook
-    return _read_parquet if suffix in (".parquet", ".pq") else read_delimited
-
-
-def _read_parquet(path: Path, chunk_rows: int) -> Iterator[Table]:
-    origin, done = Origin(str(path), "Parquet"), 0
-    with open_bytes(path) as file:
-        try:
-            parquet = pq.ParquetFile(file)
-            groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-            check_unpacked(path, sum(group.total_byte_size for group in groups))
-            distinct_names(parquet.schema_arrow.names, str(path))
-            for batch in parquet.iter_batches(chunk_rows):
-                batch.validate(full=True)  # Damage can leave texts that are not UTF-8.
-                frame = _arrow_frame(batch)
-                yield Table.of(origin, frame, range(done + 1, done + len(frame) + 1))
-                done += len(frame)
-            if not done:
-                yield Table.of(origin, _arrow_frame(parquet.schema_arrow.empty_table()), ())
-        except (pa.ArrowException, UnicodeError) as error:
-            raise InputError(
-                f"{path} is damaged or not a Parquet file ({error}). Export it again."
-            ) from error
-
-
-def _arrow_frame(rows: Any) -> pd.DataFrame:
-    return rows.replace_schema_metadata().to_pandas(types_mapper=pd.ArrowDtype, ignore_metadata=True)
+    return _READERS.get(suffix, read_delimited)
 
 
 def _frame_tables(frame: pd.DataFrame, name: str, chunk_rows: int) -> Iterator[Table]:
@@ -197,15 +185,22 @@ def _frame_tables(frame: pd.DataFrame, name: str, chunk_rows: int) -> Iterator[T
         yield Table.of(origin, chunk, range(start + 1, start + len(chunk) + 1))
 
 
+def class_names(source: Any) -> dict[str, Sequence[str]]:
+    """The names behind each ClassLabel column of a `datasets.Dataset`, which may lie in a DataLoader or Subset."""
+    while hasattr(source, "dataset") and not isinstance(source, pd.DataFrame):
+        source = source.dataset
+    features = source.features if hasattr(source, "with_format") else None
+    kinds = {key: getattr(kind, "feature", kind) for key, kind in (features or {}).items()}
+    return {key: kind.names for key, kind in kinds.items() if hasattr(kind, "names")}
+
+
 def _dataset_tables(dataset: Any, name: str, chunk_rows: int) -> Iterator[Table]:
     if isinstance(dataset, Mapping):
         raise InputError(f"{name} holds the splits {listed(list(dataset))}. Pass one of them.")
-    features = {key: getattr(kind, "feature", kind) for key, kind in (dataset.features or {}).items()}
-    classes = {key: kind.names for key, kind in features.items() if hasattr(kind, "names")}
-    origin, done = Origin(name, "Dataset", class_names=classes), 0
+    origin, done = Origin(name, "Dataset", class_names=class_names(dataset)), 0
     for batch in dataset.with_format(None).iter(chunk_rows):
         rows = list(zip(*batch.values(), strict=True))
         yield from chunk_records(origin, list(batch), enumerate(rows, done + 1), chunk_rows)
         done += len(rows)
     if not done:
-        yield from chunk_records(origin, list(features), (), chunk_rows)
+        yield from chunk_records(origin, list(dataset.features or ()), (), chunk_rows)

@@ -9,10 +9,19 @@ import numpy as np
 import pandas as pd
 
 from calibrant.core.errors import InputError
-from calibrant.data.cells import Where, counted, finite_numbers, fold, listed, read_numbers
+from calibrant.data.cells import Where, counted, finite_numbers, fold, listed, read_numbers, with_point
 
 SAMPLE_ROWS = 500
 _CELLS_AT_ONCE = 2**16
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """A header that may be a row of data, and the file's `format` if it is."""
+
+    line: int
+    cells: Sequence[Any]
+    format: str
 
 
 @dataclass(frozen=True)
@@ -25,7 +34,10 @@ class Origin:
     header: bool = True
     warnings: tuple[str, ...] = ()
     class_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    """For a `datasets.Dataset`, the names behind each ClassLabel column."""
+    """For what `datasets` made, the names behind each ClassLabel column."""
+    doubt: Doubt | None = None
+    decimal_comma: bool = False
+    """Whether the file's first rows show that 1,234 is a fraction."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +96,16 @@ class Table:
             found = [numbers for piece in pieces if (numbers := finite_numbers(piece.tolist())) is not None]
             if len(found) == len(pieces):
                 return np.concatenate(found).reshape(part.shape)
-        return np.stack([read(self.cells(column), self.where, column) for column in columns], 1)
+        return np.stack([read(self.pointed(column), self.where, column) for column in columns], 1)
+
+    def pointed(self, column: str) -> list[Any]:
+        """The cells, with a point for the comma in the numbers of a file that has decimal commas."""
+        cells, commas = self.cells(column), [origin.decimal_comma for origin in self.origins]
+        if not any(commas) or any(isinstance(cell, str) and "." in cell for cell in cells):
+            return cells
+        return [
+            with_point(cell) if commas[part] else cell for cell, part in zip(cells, self.parts, strict=True)
+        ]
 
     def sample(self, column: str) -> list[Any]:
         """Cells from evenly spaced rows, since files are often sorted by label."""

@@ -20,13 +20,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from calibrant.core.errors import InputError
-from calibrant.data.cells import as_number, as_text, finite_numbers, is_list, is_missing
+from calibrant.data.cells import as_text, finite_numbers, is_list, is_missing
 
 Write = Callable[[pd.DataFrame], None]
 
-# What runs after +, - or @: a function call, a link to a program or sheet, or arithmetic on cells.
-_ACTIVE = re.compile(r"\w\(|[A-Z]{2}\s+\(|\|.*!|!\$?[A-Za-z]{1,3}\$?\d", re.DOTALL)
-_ARITHMETIC = re.compile(r"(?:[-+*/^&%()=<>.:$\d\s]|[A-Za-z]{1,3}(?=\$?\d))+")
+_RUNS = re.compile(
+    r"""(?<![\w.])[^\W\d][\w.]*+\((?!e?s\))  # a function, as in SUM(, but not item(s)
+    | \w\s+\(\s*+(["(]|\$?[A-Za-z]++(\$?\d|\s*\())  # with a space, then a string, a cell or a function
+    | [-=+@*/&^(,;]\s*+[A-Z][A-Z.\d]++\s+\(
+    | ^[^|]*+\|.*!\s*+[\w'"$\0]  # a program, as in cmd|'/c calc'!A0
+    | '[!\#]\$?\w | \]\w*+!\$?\w  # another file""",
+    re.DOTALL | re.VERBOSE,
+)
+_FORMULA = re.compile(r"=(.*\w\s*\(|(?=.*\d)([-+*/^&%()=<>.:$\d\s]|[A-Za-z]{1,3}(?=\$?\d))++$)", re.DOTALL)
 _XML_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767
 
@@ -89,22 +95,20 @@ def _json(value: Any) -> str:
 
 
 def _flat(value: Any) -> Any:
-    """A list as "a|b", and anything deeper as JSON."""
-    if isinstance(value, list) and not any(isinstance(item, list | dict) for item in value):
+    """A list as "a|b", or as JSON where that would lose something."""
+    if isinstance(value, list) and not any(
+        isinstance(item, list | dict) or "|" in (as_text(item) or "|") for item in value
+    ):
         return "|".join(map(as_text, value))
     return _json(value) if isinstance(value, list | dict) else value
 
 
 def _inert(value: Any) -> Any:
-    """A cell that a spreadsheet would run gets a leading apostrophe."""
+    """A cell with which a spreadsheet would run a formula, a function or a program gets a leading apostrophe."""
     value = _flat(value)
     start = value.lstrip() if isinstance(value, str) else ""
-    if len(start) < 2 or start[0] not in "=+-@" or as_number(start) is not None:
-        return value
-    computes = (
-        start[0] != "@" and _ARITHMETIC.fullmatch(start) and re.search(r"\d\s*[-+*/^&]|[A-Za-z(]", start)
-    )
-    return "'" + value if start[0] == "=" or computes or _ACTIVE.search(start) else value
+    runs = start.startswith(("=", "+", "-", "@")) and (_FORMULA.match(start) or _RUNS.search(start))
+    return "'" + value if runs else value
 
 
 def _text(file: IO[bytes]) -> io.TextIOWrapper:
@@ -154,7 +158,10 @@ def _workbook(file: IO[bytes]) -> Iterator[Write]:
     def cell_of(value: Any) -> Any:
         value = _flat(value)
         dated = (
-            isinstance(value, date | datetime | time | timedelta) and getattr(value, "tzinfo", None) is None
+            isinstance(value, date | datetime | time | timedelta)
+            and getattr(value, "tzinfo", None) is None
+            and getattr(value, "year", 1901) > 1900  # Excel's calendar starts there, and with a mistake.
+            and not getattr(value, "microsecond", 0) % 1000
         )
         if (
             value is None
@@ -199,23 +206,26 @@ def _workbook(file: IO[bytes]) -> Iterator[Write]:
 def _parquet(file: IO[bytes]) -> Iterator[Write]:
     """Chunks wait on disk, since a column's type is known only once all have been seen."""
     types: dict[str, set[pa.DataType]] = {}
-    with tempfile.TemporaryDirectory() as folder:
-        chunks: list[Path] = []
+    long: set[str] = set()
+    with tempfile.TemporaryFile() as waiting:
+        sizes: list[int] = []
 
         def write(frame: pd.DataFrame) -> None:
             table = pa.table({str(name): _arrow(column) for name, column in frame.items()})
             for field in table.schema:
                 types.setdefault(field.name, set()).add(field.type)
-            chunks.append(Path(folder, str(len(chunks))))
-            with pa.ipc.new_stream(chunks[-1], table.schema) as stream:
+                if pa.types.is_integer(field.type) and not _fits(table[field.name], pa.float64()):
+                    long.add(field.name)
+            with pa.ipc.new_stream(chunk := pa.BufferOutputStream(), table.schema) as stream:
                 stream.write_table(table)
+            sizes.append(waiting.write(chunk.getvalue()))
 
         yield write
-        schema = pa.schema({name: _common_type(kinds) for name, kinds in types.items()})
+        schema = pa.schema({name: _common_type(kinds, name in long) for name, kinds in types.items()})
+        waiting.seek(0)
         with pq.ParquetWriter(file, schema) as writer:
-            for chunk in chunks:
-                with pa.OSFile(str(chunk)) as source:
-                    table = pa.ipc.open_stream(source).read_all()
+            for size in sizes:
+                table = pa.ipc.open_stream(waiting.read(size)).read_all()
                 writer.write_table(pa.table([_cast(table[f.name], f.type) for f in schema], schema=schema))
 
 
@@ -234,12 +244,22 @@ def _arrow(column: pd.Series) -> pa.Array:
     return array if storable else _strings(column.tolist())
 
 
-def _common_type(kinds: set[pa.DataType]) -> pa.DataType:
+def _fits(column: pa.ChunkedArray, kind: pa.DataType) -> bool:
+    try:
+        column.cast(kind)
+    except pa.ArrowException:
+        return False
+    return True
+
+
+def _common_type(kinds: set[pa.DataType], has_long_integers: bool) -> pa.DataType:
+    """Text, where no other type holds every chunk's values as they are."""
     try:
         schemas = [pa.schema({"c": kind}) for kind in kinds]
-        return pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        common = pa.unify_schemas(schemas, promote_options="permissive")[0].type
     except pa.ArrowException:
         return pa.string()
+    return pa.string() if has_long_integers and pa.types.is_floating(common) else common
 
 
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> Any:

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
+from calibrant.core.cache import cache_folder
 from calibrant.core.errors import InputError
-from calibrant.core.files import atomic, cache_folder, file_digest, move_in, remove_file, scratch
+from calibrant.core.files import atomic, file_digest, move_in, remove_file, scratch
 
 MANIFEST = ".calibrant.json"
 
@@ -100,9 +101,7 @@ class OutputFile:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self._receipt = (
-            cache_folder() / "written" / hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()
-        )
+        self._receipt = cache_folder("written") / hashlib.sha256(os.fsencode(self.path.resolve())).hexdigest()
         if self.path.is_dir():
             raise InputError(f"{self.path} is a folder. Name a file to write, in it or elsewhere.")
         _check_writable(self.path.parent)

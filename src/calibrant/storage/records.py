@@ -26,6 +26,7 @@ SUBFOLDER = "predictor"
 _RECORD_MODULES = (
     "calibrant.audits.bias.ablation",
     "calibrant.decisions",
+    "calibrant.methods.absent",
     "calibrant.storage.answer",
     "calibrant.storage.fuse",
     "calibrant.storage.package",
