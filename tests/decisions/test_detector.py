@@ -29,7 +29,7 @@ def comparison():
 
 
 def test_with_no_shift_every_detector_is_at_chance(comparison):
-    assert len(comparison["ood"]["0"]) == 4 + 3 * 9
+    assert len(comparison["ood"]["0"]) == 5 + 3 * 9
     assert all(abs(found["auroc"] - 0.5) < 0.07 for found in comparison["ood"]["0"].values())
     json.dumps(comparison, allow_nan=False)
 

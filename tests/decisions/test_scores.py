@@ -41,20 +41,25 @@ def test_mahalanobis_takes_the_nearest_class_under_the_pooled_covariance():
 def test_whitening_matches_dense_algebra_at_any_rank(rows, rank):
     residuals = 1e3 * REFERENCES[:rows].double()
     values, basis = torch.linalg.eigh(residuals.T @ residuals / rows)
-    if rank < 6:
-        values[: 6 - rank] = values[: 6 - rank].mean()
+    kept = rank if rows == 200 else 0  # Four rows share no axis.
+    if kept < 6:
+        values[: 6 - kept] = values[: 6 - kept].mean()
     expected = NEW.double() @ (basis * (values + 0.1 * values.mean()).rsqrt()) @ basis.T
     assert torch.allclose(Whitening.fit(residuals, 0.1, rank)(NEW).double(), expected, atol=1e-8, rtol=1e-4)
 
 
-def test_cosine_is_the_nearest_neighbours_distance_less_one():
-    distances, _ = NearestNeighbors(n_neighbors=1, metric="cosine").fit(REFERENCES).kneighbors(NEW)
-    assert score(Cosine.fit(REFERENCES), NEW).numpy() == pytest.approx(distances[:, 0] - 1, abs=5e-4)
+def test_cosine_is_the_nearest_means_distance_less_one():
+    clumps = 20 * torch.eye(6)[:4, None] + torch.randn(4, 30, 6, generator=seeded(4))
+    means = torch.nn.functional.normalize(clumps, dim=2).mean(1)
+    distances, _ = NearestNeighbors(n_neighbors=1, metric="cosine").fit(means).kneighbors(NEW)
+    assert score(Cosine.fit(clumps.flatten(0, 1)), NEW).numpy() == pytest.approx(
+        distances[:, 0] - 1, abs=5e-4
+    )
 
 
 def test_depth_in_one_dimension():
-    states = torch.tensor([[1.0], [2], [3], [4], [10], [20]])
-    depth = Depth.fit(states, torch.tensor([0, 0, 0, 0, 2, 2]), seed=0)
+    states = torch.tensor([1.0, 2, 3, 4, 10, 20]).repeat_interleave(5)[:, None]
+    depth = Depth.fit(states, torch.tensor([0, 0, 0, 0, 2, 2]).repeat_interleave(5), seed=0)
     assert score(depth, torch.tensor([[2.5], [1.5], [10]])).tolist() == [-0.5, -0.25, 0]
     assert depth.score(torch.full((4, 1), 15.0), torch.tensor([0, 1, 2, 9])).tolist() == [0, 0, -0.5, 0]
 
@@ -78,14 +83,21 @@ def test_logit_baselines():
 
 
 def test_the_default_score_matches_its_formula_in_float64():
-    scorer = fit_prototypes({"1": REFERENCES}, one_class(REFERENCES), seed=0)["1"]
-    unit, new = (torch.nn.functional.normalize(states.double()) for states in (REFERENCES, NEW))
-    covariance = unit.T.cov(correction=0)
+    states = REFERENCES[:50]  # They make one prototype, and share two axes.
+    scorer = fit_prototypes({"1": states}, one_class(states), seed=0)["1"]
+    unit, new = (torch.nn.functional.normalize(rows.double()) for rows in (states, NEW))
+    values, basis = torch.linalg.eigh(unit.T.cov(correction=0))
+    values[:4] = values[:4].mean()
+    covariance = basis * values @ basis.T
     root = torch.linalg.cholesky((covariance + covariance.diag().mean() * torch.eye(6)).inverse())
     cosines = torch.cosine_similarity(
-        ((new - unit.mean(0) / 2) @ root)[:, None], (unit - unit.mean(0) / 2) @ root, 2
+        ((new - unit.mean(0) / 2) @ root)[:, None], (unit.mean(0, keepdim=True) / 2) @ root, 2
     )
-    low, high = REFERENCES.norm(dim=1).log().quantile(torch.tensor([0.001, 0.999]))
+    low, high = scorer.low, scorer.high
+    lengths = states.norm(dim=1).log().sort().values
+    assert (
+        2 * lengths[0] - lengths[1] < low < lengths[1] and lengths[-2] < high < 2 * lengths[-1] - lengths[-2]
+    )
     length = 3 * NEW.norm(dim=1)
     expected = -cosines.amax(1) + (length.log() - high).relu() + (low - length.log()).relu()
     assert torch.allclose(score(scorer, 3 * NEW).double(), expected, atol=5e-4)

@@ -90,7 +90,7 @@ def test_no_row_is_scored_by_anything_that_saw_its_label(train):
 def depth_on(likelihood, states, targets, width):
     family = Logits(likelihood)
     coded = family.code(targets, torch.zeros(1, width))
-    return fit_depth("x", states, coded, family, torch.arange(len(states)), 4), family
+    return fit_depth("x", states, coded, family, torch.arange(len(states)), 4, 10), family
 
 
 def test_a_probe_is_ridge_logistic_regression_with_its_laplace_variance():
@@ -119,8 +119,8 @@ def test_a_vote_is_kernel_weighted_nearest_neighbours():
     )
     depth, _ = depth_on(Categorical(), states, targets, 3)
     components = (queries - depth.centre) @ depth.projection
-    neighbours = KNeighborsClassifier(60, weights=lambda d: np.exp(-d / 0.2), metric="cosine")
-    expected = neighbours.fit(depth.bank.keys.float(), targets).predict_proba(
+    neighbours = KNeighborsClassifier(6, weights=lambda d: np.exp(-d / 0.2), metric="cosine")
+    expected = neighbours.fit(depth.bank.keys.float(), depth.bank.moments.long().argmax(1)).predict_proba(
         unit_vectors(components, depth.bank.whitening)
     )
     np.testing.assert_allclose(depth.bank.votes(components, (0.2,))[0], expected, atol=2e-3)
@@ -178,4 +178,4 @@ def test_the_bank_is_bounded():
 
     problem = problem_of(Bernoulli(), split(300), train=split(500))
     stack = calibrant.Stack(bank_size=200).fit(problem)
-    assert stack.depths[0].bank.keys.shape == (200, 2) and mean_nll(stack, problem) < 0.4
+    assert 15 < len(stack.depths[0].bank.keys) <= 20 and mean_nll(stack, problem) < 0.4

@@ -11,8 +11,8 @@ from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
-from calibrant.decisions.certify import independent_rows, percent
-from calibrant.decisions.drift import LEVEL, two_sample_test, watched
+from calibrant.decisions.certify import percent
+from calibrant.decisions.drift import LEVEL, drift_test, watched
 from calibrant.decisions.policy import Decisions, Policy, mean_confidence
 from calibrant.decisions.sets import Sets, rows_for
 
@@ -173,14 +173,15 @@ def assess_drift(policy: Policy, encoded: Encoded, prediction: Prediction) -> Dr
     if not len(encoded):
         raise InputError("There are no rows to test for drift. Give a file with at least one row.")
     usual, values, flagged, expected = dict(policy.usual), watched(policy.task, encoded.logits), None, None
+    likeness = dict.fromkeys(values, policy.likeness)
     if (detector := policy.detector) is not None:
         usual["ood_score"], values["ood_score"] = detector.usual, detector.score(encoded)
+        likeness["ood_score"] = detector.likeness
         if detector.certified:
             flagged, expected = _share(detector.flags(values["ood_score"])), detector.false_alarm
-    rows = independent_rows(len(encoded), encoded.groups, seed=0)
     # The rows that a detector learned from score low, which is no drift.
     tests = {
-        name: two_sample_test(usual[name], values[name][rows], only_larger=name == "ood_score")
+        name: drift_test(usual[name], likeness[name], values[name], encoded, only_larger=name == "ood_score")
         for name in values
     }
     p_value = min(1.0, len(tests) * min(p for _, p in tests.values()))

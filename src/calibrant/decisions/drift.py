@@ -1,13 +1,20 @@
 """Two-sample tests of new rows' scores against a sample that was saved with the predictor."""
 
+import math
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from calibrant.core.encoded import Encoded
+from calibrant.core.privacy import FEWEST_ROWS, just_above
 from calibrant.core.task import Task
+from calibrant.decisions.certify import independent_rows
 from calibrant.decisions.ood.scores import MaxSoftmax
 
 LEVEL = 0.05
 _REFERENCE_ROWS = 2_000
+_FEWEST_GROUPS = 10  # Fewer cannot show how much groups differ by chance.
 
 
 def watched(task: Task, logits: Tensor) -> dict[str, Tensor]:
@@ -23,17 +30,90 @@ def watched(task: Task, logits: Tensor) -> dict[str, Tensor]:
 
 
 def reference_sample(values: Tensor, seed: int) -> Tensor:
-    """A bounded random sample, sorted, so that it tells nothing of the rows' order."""
+    """A bounded random sample, sorted. Each value is raised to the top of a bin of several, so is no row's own."""
     rows = torch.randperm(len(values), generator=torch.Generator().manual_seed(seed))[:_REFERENCE_ROWS]
-    return values[rows].double().sort().values
+    sample = values[rows].double().sort().values
+    last = sample[FEWEST_ROWS - 1 : max(0, len(sample) - FEWEST_ROWS) : FEWEST_ROWS].unique()
+    tops = sample.new_tensor([*(just_above(value, sample) for value in last.tolist()), math.inf])
+    return tops[torch.searchsorted(tops, sample)]
 
 
-def two_sample_test(reference: Tensor, values: Tensor, *, only_larger: bool) -> tuple[float, float]:
-    """The Kolmogorov-Smirnov distance and its p-value, which ties can only make conservative."""
+def two_sample_test(
+    reference: Tensor,
+    values: Tensor,
+    *,
+    only_larger: bool,
+    weights: Tensor | None = None,
+    count: float | None = None,
+) -> tuple[float, float]:
+    """The Kolmogorov-Smirnov distance at the reference's values, and its p-value, which bins make conservative.
+
+    `values` may have `weights`, and be worth only `count` independent rows.
+    """
     from scipy import stats  # Slow to import, and prediction does not need it.
 
-    method = "exact" if len(reference) * len(values) <= 10_000 else "asymp"
-    result = stats.ks_2samp(
-        reference.numpy(), values.double().numpy(), "greater" if only_larger else "two-sided", method=method
+    tops, count = reference.unique(), count or len(values)
+    below = torch.searchsorted(tops, values.double()).bincount(weights, len(tops) + 1).double().cumsum(0)
+    gaps = torch.searchsorted(reference, tops, right=True).double() / len(reference) - below[:-1] / below[-1]
+    distance = max(0.0, round((gaps if only_larger else gaps.abs()).max().item(), 12))
+    size = max(1, math.floor(count * len(reference) / (count + len(reference))))
+    return distance, min(1.0, float(stats.ksone.sf(distance, size)) * (1 if only_larger else 2))
+
+
+def describe(values: Tensor, rows: Encoded, seed: int) -> tuple[Tensor, float]:
+    """What a predictor keeps of val's `values`: a reference sample, and how alike the rows of a group are."""
+    values, groups = _distinct(values, rows)
+    if (likeness := _likeness(values, groups)) is None:
+        return reference_sample(values, seed), 0.0
+    sample = reference_sample(values[independent_rows(len(values), groups, seed)], seed)
+    return sample, 0.0 if _only_copies(values, groups) else likeness
+
+
+def drift_test(
+    usual: Tensor, likeness: float, values: Tensor, rows: Encoded, *, only_larger: bool
+) -> tuple[float, float]:
+    """`two_sample_test` for rows in groups, against what `describe` kept.
+
+    A group of m rows with correlation ρ and weight w adds w²(ρ + (1 − ρ)/m) to 1/count (Kish 1965). Many groups
+    weigh the same, and show their own ρ. A few weigh by their rows and take val's `likeness`. That is 0 unless
+    val had many groups: the few are then strata, whose quirks count as drift.
+    """
+    values, groups = _distinct(values, rows)
+    sizes, own = groups.bincount().double(), _likeness(values, groups)
+    weights, rho = (sizes, likeness) if own is None else (torch.ones_like(sizes), own)
+    count = (weights.sum().square() / (weights.square() * (rho + (1 - rho) / sizes)).sum()).item()
+    return two_sample_test(
+        usual, values, only_larger=only_larger, weights=(weights / sizes)[groups], count=count
     )
-    return float(result.statistic), float(result.pvalue)
+
+
+def _only_copies(values: Tensor, groups: Tensor) -> bool:
+    return torch.equal(values, values.new_zeros(len(values)).scatter(0, groups, values)[groups])
+
+
+def _distinct(values: Tensor, rows: Encoded) -> tuple[Tensor, Tensor]:
+    """The values and groups, numbered from 0, of one copy of each input."""
+    groups = torch.arange(len(rows)) if rows.groups is None else rows.groups
+    if rows.inputs is not None:
+        first = torch.from_numpy(np.unique(rows.inputs.ids(), return_index=True)[1]).sort().values
+        values, groups = values[first], groups[first]
+    return values.double(), groups.unique(return_inverse=True)[1]
+
+
+def _likeness(values: Tensor, groups: Tensor) -> float | None:
+    """The correlation within groups of lying below a quartile, by analysis of variance: the largest of the three.
+
+    Its numerator is raised by a standard error, as the groups may be few. None if they are too few to tell.
+    """
+    sizes = groups.bincount().double()
+    count, rows = len(sizes), len(values)
+    if _only_copies(values, groups):
+        return 1.0
+    if count < _FEWEST_GROUPS:
+        return None
+    below = (values[:, None] <= values.sort().values[[rows // 4, rows // 2, 3 * rows // 4]]).double()
+    means = below.new_zeros(count, 3).index_add_(0, groups, below) / sizes[:, None]
+    between = sizes @ (means - below.mean(0)).square() / (count - 1) * (1 + math.sqrt(2 / (count - 1)))
+    within = (below - means[groups]).square().sum(0) / (rows - count)
+    typical = (rows - sizes.square().sum() / rows) / (count - 1)
+    return ((between - within) / (between + (typical - 1) * within)).nan_to_num(0.0).clamp(0, 1).max().item()

@@ -11,8 +11,7 @@ from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.decisions.abstention import Abstention, Judged, Signals, fit_abstention
-from calibrant.decisions.certify import independent_rows
-from calibrant.decisions.drift import reference_sample, watched
+from calibrant.decisions.drift import describe, watched
 from calibrant.decisions.ood.detector import Detector
 from calibrant.decisions.sets import Intervals, Sets, fit_sets
 from calibrant.decisions.targets import Targets
@@ -39,7 +38,7 @@ class Decisions:
 
 @dataclass(frozen=True)
 class Policy(Record, tag="policy"):
-    """`usual` holds a sample of val rows' values for each quantity that is watched for drift.
+    """`usual` and `likeness` describe to the drift test what it watches in val rows.
 
     `mean_confidence` is that of the val rows, and None for regression.
     """
@@ -51,6 +50,7 @@ class Policy(Record, tag="policy"):
     sets: Sets | None
     usual: dict[str, Tensor]
     mean_confidence: float | None
+    likeness: float = 0.0
 
     @property
     def layers(self) -> tuple[str, ...]:
@@ -96,11 +96,10 @@ def fit_policy(
     """Fix every choice on val's out-of-fold predictions, then calibrate the guarantees on holdout."""
     targets.check(task)
     thresholds = fit_thresholds(task, val_prediction, val.y, targets.thresholds)
-    distinct = val.logits[independent_rows(len(val), val.groups, seed)]
-    usual = {name: reference_sample(values, seed) for name, values in watched(task, distinct).items()}
-    policy = Policy(
-        task, thresholds, detector, None, None, usual, mean_confidence(task, val_prediction, thresholds)
-    )
+    ((name, values),) = watched(task, val.logits).items()
+    usual, likeness = describe(values, val, seed)
+    confidence = mean_confidence(task, val_prediction, thresholds)
+    policy = Policy(task, thresholds, detector, None, None, {name: usual}, confidence, likeness)
     if not targets.needs_holdout:
         return policy
     if holdout is None or holdout_prediction is None:
@@ -111,8 +110,7 @@ def fit_policy(
             policy, abstention=fit_abstention(*judged, targets.min_accuracy, targets.confidence, seed)
         )
     if targets.set_coverage is not None:
-        rows = independent_rows(len(holdout), holdout.groups, seed)
-        sets = fit_sets(task, holdout_prediction.take(rows), holdout.y[rows], targets.set_coverage)
+        sets = fit_sets(task, holdout_prediction, holdout.y, targets.set_coverage, holdout.groups, seed)
         policy = replace(policy, sets=sets)
     return policy
 

@@ -9,7 +9,7 @@ from calibrant.decisions.ood.aggregators import BASE_SCORES, REPORT_ONLY_AGGREGA
 from calibrant.decisions.thresholds import RULES
 
 DETECTORS = (
-    *("default", "none", "max-softmax", "energy", "last-layer"),
+    *("default", "none", "max-softmax", "energy", "last-layer", "nearest-row"),
     *(f"{base}-{aggregator}" for base in BASE_SCORES for aggregator in SAVABLE_AGGREGATORS),
 )
 _REPORT_ONLY = (

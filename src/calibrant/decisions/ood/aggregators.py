@@ -40,6 +40,8 @@ def fit_scorer(name: str, states: Tensor, classes: Tensor, seed: int) -> Scorer:
         return Mahalanobis.fit(states, classes)
     if name == "cosine":
         return Cosine.fit(states)
+    if name == "rows":
+        return Cosine.of(states)
     if name == "irw":
         return Depth.fit(states, classes, seed)
     return Statistic(name)

@@ -16,7 +16,7 @@ from calibrant.decisions.ood.aggregators import (
     SAVABLE_AGGREGATORS,
     aggregate,
 )
-from calibrant.decisions.ood.detector import LOGIT_SCORES, fit_base, logit_scoring
+from calibrant.decisions.ood.detector import LOGIT_SCORES, fit_base, fit_scoring, logit_scoring
 from calibrant.decisions.ood.references import choose_references, layer_scores, views_of
 from calibrant.decisions.policy import Policy
 from calibrant.metrics import detection
@@ -81,7 +81,8 @@ def _layerwise(
             aggregated[f"{base}-{name}"] = aggregate(
                 name, (fit.usual - centre) / scale, (raw - centre) / scale, seed
             )
-    return by_layer, {"last-layer": by_layer["cosine"][:, -1], **aggregated}
+    nearest_row = torch.cat([*map(fit_scoring("nearest-row", references, seed), inputs)])
+    return by_layer, {"last-layer": by_layer["cosine"][:, -1], "nearest-row": nearest_row, **aggregated}
 
 
 def _against_hindsight(

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
+from calibrant.core.privacy import just_above
 from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.decisions.certify import independent_rows, percent
-from calibrant.decisions.drift import reference_sample
+from calibrant.decisions.drift import describe
 from calibrant.decisions.ood.aggregators import Statistic, fit_scorer, one_class
 from calibrant.decisions.ood.prototypes import fit_prototypes
 from calibrant.decisions.ood.references import (
@@ -29,6 +30,7 @@ from calibrant.decisions.targets import Targets
 
 LOGIT_SCORES = {"max-softmax": MaxSoftmax, "energy": Energy}
 _MOST_LAYERS = 8
+_ALIASES = {"last-layer": "cosine-mean", "nearest-row": "rows-mean"}
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Layerwise(Record, tag="layerwise-score"):
 class Detector(Record, tag="detector"):
     """Flags the rows that score above `threshold`, which is None if its `rows` val rows were too few.
 
-    `references` names the split that the score learned from, if any. `usual` is a sample of val rows' scores.
+    `references` names the split that the score learned from, if any. `usual` and `likeness` describe val rows'
+    scores to the drift test.
     """
 
     name: str
@@ -60,6 +63,7 @@ class Detector(Record, tag="detector"):
     threshold: float | None
     rows: int
     usual: Tensor
+    likeness: float = 0.0
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -119,7 +123,7 @@ def fit_detector(
         scoring, source, spare = logit_scoring(name, task), None, val
     elif references := choose_references(task, train, val, seed):
         scoring, source, spare = (
-            _fit_scoring(name, references, seed),
+            fit_scoring(name, references, seed),
             references.source,
             val.take(references.spare),
         )
@@ -130,10 +134,16 @@ def fit_detector(
             f"The detector {name!r} needs at least {FEWEST_REFERENCES} distinct train rows or "
             f"{2 * FEWEST_REFERENCES} val rows. Give more rows, or use the detector 'none'."
         )
-    scores = scoring(spare)[independent_rows(len(spare), spare.groups, seed)]
+    every = scoring(spare)
+    scores = every[independent_rows(len(spare), spare.groups, seed)]
     threshold = conformal_quantile(scores, 1 - targets.false_alarm)
-    usual = reference_sample(scores, seed)
-    return Detector(name, scoring, source, targets.false_alarm, threshold, len(scores), usual)
+    if threshold is not None:  # It must hold on all rows too, where a common input weighs as it occurs.
+        threshold = just_above(
+            max(threshold, conformal_quantile(every, 1 - targets.false_alarm) or threshold), every
+        )
+    return Detector(
+        name, scoring, source, targets.false_alarm, threshold, len(scores), *describe(every, spare, seed)
+    )
 
 
 def logit_scoring(name: str, task: Task) -> Layerwise:
@@ -145,14 +155,14 @@ def fit_base(base: str, seed: int, views: Mapping[str, Tensor], classes: Tensor)
     return {name: fit_scorer(base, states, classes, seed) for name, states in views.items()}
 
 
-def _fit_scoring(name: str, references: References, seed: int) -> Layerwise:
+def fit_scoring(name: str, references: References, seed: int) -> Layerwise:
     views = views_of(references.rows)
     if name == "default":
         spread = torch.linspace(0, len(views) - 1, min(len(views), _MOST_LAYERS)).round().long().tolist()
         fit = references.fit([views[index] for index in spread], partial(fit_prototypes, seed=seed))
         aggregator = "mean"
     else:
-        base, aggregator = ("cosine", "mean") if name == "last-layer" else name.split("-")
+        base, aggregator = _ALIASES.get(name, name).split("-")
         fit = references.fit(views[-1:] if name == "last-layer" else views, partial(fit_base, base, seed))
     centre, scale = fit.standardisation(aggregator)
     combine = fit_scorer(aggregator, (fit.usual - centre) / scale, one_class(fit.usual), seed)

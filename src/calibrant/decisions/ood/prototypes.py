@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from calibrant.decisions.ood.scores import Cosine, Scorer, Whitening, class_means
+from calibrant.core.privacy import cohort_means, cohorts, just_above
+from calibrant.decisions.ood.scores import Cosine, Scorer, Whitening, class_means, rows_per_mean
 
 _BANK_VALUES = 5_000_000  # over all layers: 10 MB to store, and 10 MFLOP for each row scored
 _FEWEST_PROTOTYPES, _MOST_PROTOTYPES = 500, 2_000
 _SKETCH = 192
-_ROUNDS = 2
 _WHITENING_ROWS = 5_000
 _WHITENING_RANK = 96
 _LENGTH_TAIL = 0.001
@@ -41,7 +41,7 @@ class Prototypes(Scorer, tag="prototype-score"):
 
 
 def fit_prototypes(views: Mapping[str, Tensor], classes: Tensor, seed: int) -> dict[str, Prototypes]:
-    """Cluster the rows, which must be in random order, and keep the clusters' means at each layer."""
+    """Cluster the rows, which must be distinct and in random order, and keep the clusters' means at each layer."""
     affordable = _BANK_VALUES // sum(states.shape[1] for states in views.values())
     clusters = _cluster(views, min(max(affordable, _FEWEST_PROTOTYPES), _MOST_PROTOTYPES), seed)
     scorers = {}
@@ -49,8 +49,9 @@ def fit_prototypes(views: Mapping[str, Tensor], classes: Tensor, seed: int) -> d
         unit, log_length = _polar(states.float())
         _, residuals = class_means(unit[:_WHITENING_ROWS], classes[:_WHITENING_ROWS])
         whitening, origin = Whitening.fit(residuals, shrinkage=1.0, rank=_WHITENING_RANK), unit.mean(0) / 2
-        nearest = Cosine.fit(whitening(class_means(unit, clusters)[0] - origin))
+        nearest = Cosine.of(whitening(cohort_means(unit, clusters) - origin))
         low, high = log_length.quantile(torch.tensor([_LENGTH_TAIL, 1 - _LENGTH_TAIL])).tolist()
+        low, high = -just_above(-low, -log_length), just_above(high, log_length)
         scorers[name] = Prototypes(origin, whitening, nearest, low, high)
     return scorers
 
@@ -61,17 +62,10 @@ def _polar(states: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _cluster(views: Mapping[str, Tensor], count: int, seed: int) -> Tensor:
-    """Each row's cluster, by spherical k-means on a random projection of all the layers side by side."""
+    """Each row's cluster, of at most `count`, in a random projection of all the layers side by side."""
     rows = len(next(iter(views.values())))
-    if rows <= count:
-        return torch.arange(rows)
     generator, sketch = torch.Generator().manual_seed(seed), torch.zeros(rows, _SKETCH)
     for states in views.values():
         centred = F.normalize(states.float() - states.float().mean(0))
         sketch.addmm_(centred, torch.randn(states.shape[1], _SKETCH, generator=generator))
-    sketch = F.normalize(sketch)
-    centres = sketch[:count]
-    for _ in range(_ROUNDS):
-        clusters = torch.cat([(chunk @ centres.T).max(1).indices for chunk in sketch.split(256)])
-        centres = F.normalize(class_means(sketch, clusters)[0])
-    return clusters
+    return cohorts(F.normalize(sketch), max(rows_per_mean(rows), -(-rows // count)))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
+from calibrant.core.privacy import distinct_rows
 from calibrant.core.task import Task
 from calibrant.decisions.ood.scores import Scorer
 
@@ -101,7 +102,7 @@ class References:
 
 
 def choose_references(task: Task, train: Encoded | None, val: Encoded, seed: int) -> References | None:
-    """Up to 20,000 rows of train, or else half of val. None if there are too few."""
+    """Up to 20,000 distinct rows of train, or else half of val. None if there are too few."""
     generator = torch.Generator().manual_seed(seed)
     from_train = train is not None and len(_shuffled_groups(train, generator).unique()) >= FEWEST_REFERENCES
     rows = train if train is not None and from_train else val
@@ -110,6 +111,9 @@ def choose_references(task: Task, train: Encoded | None, val: Encoded, seed: int
     spare = torch.arange(len(val)) if from_train else (~usable).nonzero()[:, 0]
     order = torch.randperm(len(rows), generator=generator)
     chosen = order[usable[order]][:_MOST_REFERENCES]
+    chosen = chosen[
+        distinct_rows(torch.cat([view(rows, views_of(rows)[-1])[chosen], rows.logits[chosen]], 1))
+    ]
     distinct, groups = groups[chosen].unique(return_inverse=True)
     if len(distinct) < FEWEST_REFERENCES:
         return None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from calibrant.core.encoded import chunks
+from calibrant.core.privacy import FEWEST_ROWS, cohort_means, cohorts, shared_axes
 from calibrant.core.records import Record
 
 _CHUNK = 256  # rows at a time, so that their similarities stay in the processor's cache
@@ -41,7 +42,10 @@ class Whitening(Record, tag="whitening"):
 
     @staticmethod
     def fit(residuals: Tensor, shrinkage: float, rank: int = _RANK) -> "Whitening":
-        """Σ = RᵀR / n + shrinkage · (mean eigenvalue) · I, with the eigenvalues beyond `rank` averaged."""
+        """Σ = RᵀR / n + shrinkage · (mean eigenvalue) · I, for the residuals R of distinct rows.
+
+        The eigenvalues beyond `rank` are averaged, and so are those whose axes too few rows share.
+        """
         rows, size = residuals.shape
         residuals = residuals.double()
         if rows < size:
@@ -50,10 +54,11 @@ class Whitening(Record, tag="whitening"):
         else:
             values, basis = torch.linalg.eigh(residuals.T @ residuals / rows)
             values, basis = values.flip(0).clamp_min(0), basis.flip(1)
-        ridge = shrinkage * (values.sum().item() / size or 1.0)
-        kept, left_out = values[:rank], size - len(values[:rank])
-        rest = (values[rank:].sum().item() / left_out + ridge) ** -0.5 if left_out else 0.0
-        return Whitening(basis[:, :rank].float().contiguous(), (kept + ridge).rsqrt().float(), rest)
+        ridge, basis = shrinkage * (values.sum().item() / size or 1.0), basis[:, :rank].float()
+        shared = shared_axes(residuals.float() @ basis)
+        kept, left_out = values[:rank][shared], size - int(shared.sum())
+        rest = (max((values.sum() - kept.sum()).item(), 0) / left_out + ridge) ** -0.5 if left_out else 0.0
+        return Whitening(basis[:, shared].contiguous(), (kept + ridge).rsqrt().float(), rest)
 
     def __call__(self, states: Tensor) -> Tensor:
         return torch.addmm(
@@ -71,10 +76,9 @@ class Mahalanobis(Scorer, tag="mahalanobis-score"):
 
     @staticmethod
     def fit(states: Tensor, classes: Tensor, shrinkage: float = 0.01) -> "Mahalanobis":
-        origin = states.float().mean(0)
-        means, residuals = class_means(states.float() - origin, classes)
-        whitening = Whitening.fit(residuals, shrinkage)
-        return Mahalanobis(origin, whitening, whitening(means))
+        means, residuals = class_means(states.float(), classes)
+        origin, whitening = means.mean(0), Whitening.fit(residuals, shrinkage)
+        return Mahalanobis(origin, whitening, whitening(means - origin))
 
     def _score(self, states: Tensor, classes: Tensor) -> Tensor:
         white = self.whitening(states - self.origin)
@@ -84,12 +88,17 @@ class Mahalanobis(Scorer, tag="mahalanobis-score"):
 
 @dataclass(frozen=True)
 class Cosine(Scorer, tag="cosine-score"):
-    """−max over references i of cos(z, zᵢ). `bank` holds them as unit rows in float16."""
+    """−max over i of cos(z, bᵢ). `bank` holds the bᵢ, means of references, as unit rows in float16."""
 
     bank: Tensor
 
     @staticmethod
     def fit(states: Tensor) -> "Cosine":
+        unit = F.normalize(states.float())
+        return Cosine.of(cohort_means(unit, cohorts(unit, rows_per_mean(len(unit)))))
+
+    @staticmethod
+    def of(states: Tensor) -> "Cosine":
         return Cosine(F.normalize(states.float()).half())
 
     @cached_property
@@ -105,8 +114,8 @@ class Depth(Scorer, tag="irw-score"):
     """Minus the integrated rank-weighted depth in the row's class: −(1/K) Σₖ min(Fₖ, 1 − Fₖ).
 
     Fₖ is the share of the class's references that lie below z along the random direction uₖ. `marks`, which
-    is (classes, K, marks), holds their projections, or even quantiles of them in a large class; `counts` says
-    how many. A class with no references is as unusual as can be.
+    is (classes, K, marks), holds the means of equal runs of their sorted projections; `counts` says how many.
+    A class with too few references for one is as unusual as can be.
     """
 
     directions: Tensor
@@ -117,11 +126,13 @@ class Depth(Scorer, tag="irw-score"):
     def fit(states: Tensor, classes: Tensor, seed: int) -> "Depth":
         directions = torch.randn(states.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(seed))
         projections, sizes = states.float() @ directions, classes.bincount(minlength=int(classes.max()) + 2)
-        counts = sizes.clamp_max(_QUANTILES * max(1, 8 // len(classes.unique())))
-        marks = torch.full((len(counts), _DIRECTIONS, int(counts.max())), torch.inf)
-        for label in classes.unique().tolist():
-            ranks = torch.linspace(0, int(sizes[label]) - 1, int(counts[label])).round().long()
-            marks[label, :, : len(ranks)] = projections[classes == label].T.sort().values[:, ranks]
+        counts = (sizes // FEWEST_ROWS).clamp_max(_QUANTILES * max(1, 8 // len(classes.unique())))
+        marks = torch.full((len(counts), _DIRECTIONS, max(1, int(counts.max()))), torch.inf)
+        for label in counts.nonzero()[:, 0].tolist():
+            runs = torch.arange(int(sizes[label])) * counts[label] // sizes[label]
+            marks[label, :, : counts[label]] = cohort_means(
+                projections[classes == label].sort(0).values, runs
+            ).T
         return Depth(directions, marks, counts)
 
     def _score(self, states: Tensor, classes: Tensor) -> Tensor:
@@ -162,8 +173,13 @@ class Energy(Scorer, tag="energy-score"):
         return -states.logsumexp(1) if self.coupled else -F.softplus(states).sum(1)
 
 
+def rows_per_mean(references: int) -> int:
+    """The fewer the means, the more a row stands out by being near its own, so the more rows each takes."""
+    return 20 if references >= 1_000 else 30
+
+
 def class_means(states: Tensor, classes: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of each class that occurs, and each row less its class's mean."""
-    _, index, counts = classes.unique(return_inverse=True, return_counts=True)
-    means = states.new_zeros(len(counts), states.shape[1]).index_add_(0, index, states) / counts[:, None]
-    return means, states - means[index]
+    """The mean of each class, and each row less its class's mean. Small classes count as one, or are left out."""
+    cohort = cohorts(states, len(states), classes)
+    means = cohort_means(states, cohort)
+    return means, (states - means[cohort])[cohort >= 0]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from calibrant.core.likelihood import Gaussian, Likelihood
 from calibrant.core.prediction import Prediction
+from calibrant.core.privacy import FEWEST_ROWS, copy_numbers
 from calibrant.core.records import Record
 
 _VOTE_SMOOTHING = 0.02  # the share of the base rates in a vote
@@ -26,6 +27,15 @@ class Logits(Record, tag="logit-family"):
     def moments(self, coded: Tensor) -> Tensor:
         """What a vote averages."""
         return coded
+
+    def kinds(self, coded: Tensor) -> Tensor:
+        """Rows that differ in this are best kept out of one mean."""
+        return copy_numbers(coded)
+
+    def rare(self, coded: Tensor) -> Tensor:
+        """Whether each output has an outcome that occurs, but in too few of these rows."""
+        counts = torch.minimum(coded.sum(0), (1 - coded).sum(0))
+        return (counts > 0) & (counts < FEWEST_ROWS)
 
     def intercept(self, coded: Tensor) -> Tensor:
         return self.likelihood.unlink(self.prior(coded))
@@ -76,6 +86,13 @@ class Precisions(Record, tag="precision-family"):
 
     def moments(self, coded: Tensor) -> Tensor:
         return torch.cat([coded, coded.square()], -1)
+
+    def kinds(self, coded: Tensor) -> Tensor:
+        """The tenth that the first target falls in."""
+        return coded[:, 0].argsort().argsort() * 10 // len(coded)
+
+    def rare(self, coded: Tensor) -> Tensor:
+        return torch.zeros(coded.shape[1], dtype=torch.bool)
 
     def intercept(self, coded: Tensor) -> Tensor:
         return coded.mean(0)

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from calibrant.core.encoded import Encoded, chunks, with_intercept
+from calibrant.core.privacy import FEWEST_ROWS, cohort_means, cohorts, distinct_rows, shared_axes
 from calibrant.core.records import Record
 from calibrant.methods.posterior.curvature import Kronecker, gram
 from calibrant.methods.posterior.energy import Energy
@@ -25,20 +26,28 @@ class Probe(Record, tag="probe"):
     """Ridge regression on the components, with a Kronecker Laplace posterior.
 
     The components are uncorrelated, so only the output factor needs a basis: a logit's variance is linear in
-    their squares, with the coefficients `variances`.
+    their squares, with the coefficients `variances`. Components whose axes are not saved act through `folded`,
+    and add their mean variance to the intercept's.
     """
 
     weights: Tensor  # (k, components + 1)
     variances: Tensor  # (k, components + 1)
+    folded: Tensor | None = None  # (k, state size)
+
+    def moments(self, centred: Tensor, design: Tensor) -> tuple[Tensor, Tensor]:
+        mean = design @ self.weights.T
+        if self.folded is not None:
+            mean = mean + centred @ self.folded.T
+        return mean, design.square() @ self.variances.T
 
 
 @dataclass(frozen=True)
 class Bank(Record, tag="bank"):
-    """Labelled rows as unit vectors in the leading whitened components. They vote with softmax(cosine/h)."""
+    """Means of labelled rows, as unit vectors in the leading whitened components. They vote with softmax(cosine/h)."""
 
     whitening: Tensor
-    keys: Tensor  # (rows, dimensions), float16
-    moments: Tensor  # (rows, width)
+    keys: Tensor  # (means, dimensions), float16
+    moments: Tensor  # (means, width)
     prior: Tensor
 
     @cached_property
@@ -83,9 +92,10 @@ class Depth(Record, tag="depth"):
 
     def opinions(self, rows: Encoded, family: Family) -> tuple[Tensor, Tensor]:
         """(members, rows, width) natural parameters, and the standard deviations of the probes' among them."""
-        components = (states_at(rows, self.layer) - self.centre) @ self.projection
+        centred = states_at(rows, self.layer) - self.centre
+        components = centred @ self.projection
         design = with_intercept(components)
-        probed = [family.of_probe(design @ p.weights.T, design.square() @ p.variances.T) for p in self.probes]
+        probed = [family.of_probe(*probe.moments(centred, design)) for probe in self.probes]
         members = [natural for natural, _ in probed]
         if self.bank is not None:
             members += family.of_vote(self.bank.votes(components, self.bandwidths), self.bank.prior)
@@ -110,22 +120,63 @@ def states_at(rows: Encoded, layer: str | None) -> Tensor:
 
 
 def fit_depth(
-    layer: str | None, states: Tensor, coded: Tensor, family: Family, bank: Tensor, dimensions: int
+    layer: str | None,
+    states: Tensor,
+    coded: Tensor,
+    family: Family,
+    bank: Tensor,
+    dimensions: int,
+    rows_per_mean: int,
 ) -> Depth:
-    """`bank` holds the indices of the rows that vote."""
-    scale, centre = torch.std_mean(states, 0, correction=0)
+    """`bank` holds the indices of the rows that vote. Copies of a row count once in all but the probes' loss."""
+    distinct = distinct_rows(states)
+    if len(distinct) < FEWEST_ROWS:  # Even their mean would give them away.
+        states = torch.zeros_like(states)
+    scale, centre = torch.std_mean(states[distinct], 0, correction=0)
     scale = scale + 1e-3 * scale.mean() + 1e-12
     states = (states - centre).div_(scale)
-    variances, basis = _principal_axes(states)
+    variances, basis = _principal_axes(states[distinct])
     design = states.new_ones(len(states), len(variances) + 1)
     components = torch.mm(states, basis, out=design[:, :-1])
-    whitening = (variances[:dimensions] + _WHITENING_FLOOR * variances.sum() / len(scale) + 1e-12).rsqrt()
-    keys = unit_vectors(components[bank], whitening).half()
-    moments = family.moments(coded[bank])
+    probes, projection = _fit_probes(design, coded, family), basis / scale[:, None]
+    moments, shared = family.moments(coded), torch.ones_like(variances, dtype=torch.bool)
+    if rows_per_mean > 1:
+        shared, bank = shared_axes(components[distinct]), bank[distinct_rows(components[bank])]
+        rare = family.rare(coded[distinct])
+        probes = tuple(_fold(_forget(p, rare, family), projection, variances, shared) for p in probes)
+
+    floor = _WHITENING_FLOOR * variances.sum() / len(scale) + 1e-12
+    whitening = (variances[shared][:dimensions] + floor).rsqrt()
+    keys = unit_vectors(components[bank][:, shared], whitening)
+    cohort = cohorts(keys, rows_per_mean, family.kinds(coded[bank]))
+    keys, moments = F.normalize(cohort_means(keys, cohort)).half(), cohort_means(moments[bank], cohort)
+    prior = family.prior(coded)
+    if not len(keys):
+        keys, moments = keys.new_zeros(1, len(whitening)), prior[None]
     stored = moments.bool() if ((moments == 0) | (moments == 1)).all() else moments
-    probes = _fit_probes(design, variances, coded, family)
-    voters = Bank(whitening, keys, stored, family.prior(coded))
-    return Depth(layer, centre, basis / scale[:, None], probes, voters, BANDWIDTHS)
+    voters = Bank(whitening, keys, stored, prior)
+    return Depth(layer, centre, projection[:, shared], probes, voters, BANDWIDTHS)
+
+
+def _forget(probe: Probe, rare: Tensor, family: Family) -> Probe:
+    """Leave a rare label only its intercept: its weights are those few rows' states."""
+    if not rare.any():
+        return probe
+    weights = probe.weights.clone()
+    if family.likelihood.coupled:  # A softmax's weights sum to 0, so the others' would give them back.
+        weights[:, :-1] -= weights[~rare, :-1].mean(0).nan_to_num()
+    weights[rare, :-1] = 0
+    return replace(probe, weights=weights)
+
+
+def _fold(probe: Probe, projection: Tensor, variances: Tensor, shared: Tensor) -> Probe:
+    """The same means, from the `shared` components and the states themselves."""
+    if shared.all():
+        return probe
+    kept = F.pad(shared, (0, 1), value=True)
+    spreads = probe.variances[:, kept]
+    spreads[:, -1] += probe.variances[:, ~kept] @ variances[~shared]
+    return Probe(probe.weights[:, kept], spreads, probe.weights[:, ~kept] @ projection[:, ~shared].T)
 
 
 def _principal_axes(states: Tensor) -> tuple[Tensor, Tensor]:
@@ -139,16 +190,16 @@ def _principal_axes(states: Tensor) -> tuple[Tensor, Tensor]:
     return (values / n).float(), vectors.float()
 
 
-def _fit_probes(design: Tensor, variances: Tensor, coded: Tensor, family: Family) -> tuple[Probe, ...]:
+def _fit_probes(design: Tensor, coded: Tensor, family: Family) -> tuple[Probe, ...]:
     """From the strongest prior to the weakest, each fit starting where the last ended."""
-    likelihood, identity = family.likelihood, torch.eye(design.shape[1])
+    likelihood, identity, squares = family.likelihood, torch.eye(design.shape[1]), design.square().mean(0)
     centre = design.new_zeros(coded.shape[1], design.shape[1])
     centre[:, -1] = family.intercept(coded)
 
     def curvature_at(weights: Tensor) -> Kronecker:
         values, basis = torch.linalg.eigh(likelihood.hessian_sum(design @ weights.T).double())
         return Kronecker(
-            torch.outer(values.clamp_min(0).float(), F.pad(variances, (0, 1), value=1)),
+            torch.outer(values.clamp_min(0).float(), squares),
             basis.float(),
             identity,
         )

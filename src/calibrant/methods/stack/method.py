@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
+from calibrant.core.errors import InputError
 from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner, without
 from calibrant.core.prediction import Prediction
+from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.settings import check_count
 from calibrant.methods.scaling.temperature import temperature_on
 from calibrant.methods.sharpness import antithetic_normal
@@ -64,17 +66,24 @@ class Stack(Method):
     """Pool the model's output with a probe and a kernel vote at each of `depths` layers, and at the head's input.
 
     The members are fitted on train and the weights on val. With no train split the members are fitted on val
-    too, and the weights on their out-of-fold predictions. A vote's bank holds at most `bank_size` labelled
-    rows in `bank_dimensions` dimensions, and is saved with the predictor.
+    too, and the weights on their out-of-fold predictions. A vote's bank is made of at most `bank_size`
+    labelled rows in `bank_dimensions` dimensions. It holds means of about `rows_per_mean` of them. At 1 it holds
+    the rows themselves, so that the saved predictor is as private as they are.
     """
 
     depths: int = 4
     bank_size: int = 10_000
-    bank_dimensions: int = 128
+    bank_dimensions: int = 384
+    rows_per_mean: int = 10
 
     def __post_init__(self) -> None:
-        for name in ("depths", "bank_size", "bank_dimensions"):
+        for name in ("depths", "bank_size", "bank_dimensions", "rows_per_mean"):
             check_count(name, getattr(self, name))
+        if 1 < self.rows_per_mean < FEWEST_ROWS:
+            raise InputError(
+                f"rows_per_mean is {self.rows_per_mean}, which hides no row. Give {FEWEST_ROWS} or more, or 1 to "
+                "save single rows."
+            )
 
     def _layers(self, rows: Encoded) -> list[str | None]:
         """Evenly spaced from the first to the last. The head's input is left out if a layer already is it."""
@@ -103,7 +112,15 @@ class Stack(Method):
             bank = torch.randperm(len(rows), generator=problem.generator())[: self.bank_size]
             targets = family.code(rows.y, like)
             return tuple(
-                fit_depth(layer, states_at(rows, layer), targets, family, bank, self.bank_dimensions)
+                fit_depth(
+                    layer,
+                    states_at(rows, layer),
+                    targets,
+                    family,
+                    bank,
+                    self.bank_dimensions,
+                    self.rows_per_mean,
+                )
                 for layer in layers
             )
 
