@@ -95,7 +95,7 @@ def fit_policy(
 ) -> Policy:
     """Fix every choice on val's out-of-fold predictions, then calibrate the guarantees on holdout."""
     targets.check(task)
-    thresholds = fit_thresholds(task, val_prediction, val.y, targets.thresholds)
+    thresholds = fit_thresholds(task, val_prediction, val.y, targets.thresholds, val.groups)
     ((name, values),) = watched(task, val.logits).items()
     usual, likeness = describe(values, val, seed)
     confidence = mean_confidence(task, val_prediction, thresholds)

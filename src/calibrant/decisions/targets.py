@@ -26,7 +26,7 @@ class Targets:
     set_coverage: float | None = None
     confidence: float = 0.9
     false_alarm: float = 0.05
-    thresholds: str = "f1"
+    thresholds: str = "auto"
     detector: str = "default"
 
     def __post_init__(self) -> None:
@@ -56,7 +56,7 @@ class Targets:
 
     def check(self, task: Task) -> None:
         """Refuse what has no meaning for this task."""
-        if self.thresholds != "f1" and task.kind != "multilabel":
+        if self.thresholds not in ("auto", "f1") and task.kind != "multilabel":
             raise InputError(
                 f"--thresholds is for multi-label tasks, but this one is {task.kind}. Leave it out."
             )
