@@ -14,7 +14,9 @@ from calibrant.methods.qa.spread import logit_variance, mutual_information
 from calibrant.methods.qa.steps import Layout
 from calibrant.methods.qa.variance import VarianceHead, fit_variance_head, noisy_log_prob
 from calibrant.metrics import aurc, risk_coverage
-from calibrant.metrics.qa import AnswerScorer, coverage_at
+from calibrant.metrics.bootstrap import Bootstrap
+from calibrant.metrics.precision import accepted_at
+from calibrant.metrics.qa import AnswerScorer
 from calibrant.models.qa.evidence import CANDIDATES, Answer, Steps, condense, rivals
 
 
@@ -139,9 +141,14 @@ def test_the_risks_of_five_answers():
 
 def test_coverage_at_an_accuracy():
     """Accuracy runs 1, 1, 2/3, 3/4, 3/5, so it is not monotone. Tied answers come or go together."""
-    assert coverage_at(0.75)(np.ones(5), np.array([0, 0, 1, 0, 1])) == 0.8
-    assert coverage_at(0.75)(np.array([2, 1, 2]), np.array([0, 1, 1])) == 0.4
-    assert coverage_at(0.75)(np.ones(2), np.array([1, 0])) == 0
+    for scores, right, expected in (
+        ([5, 4, 3, 2, 1], [1, 1, 0, 1, 0], 0.8),
+        ([3, 3, 2, 1, 1], [1, 1, 0, 1, 0], 0.4),
+        ([2, 1], [0, 1], 0),
+    ):
+        rows, scores, right = np.arange(len(right)), np.array(scores), np.array(right, dtype=float)
+        found = accepted_at(Bootstrap(rows, 0, 20), scores, right, 0.75, np.ones_like(right))
+        assert found.estimate()["value"] == expected
 
 
 def test_ranking_metrics_ignore_a_rising_transform_and_favour_errors_last():

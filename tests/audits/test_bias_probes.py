@@ -180,7 +180,7 @@ def test_perplexity_is_the_models_own(model, decoder):
     ids = [[5, 9, 7, 30], [8, 6], [20, 21, 22, 23]]
     losses = [model(torch.tensor([row]), labels=torch.tensor([row])).loss.item() for row in ids]
     expected = np.exp(np.average(losses, weights=[3, 1, 3]))
-    assert price.perplexity(decoder, Tap(), Sample("", ids), 0)[0] == pytest.approx(expected, rel=1e-5)
+    assert price.perplexity(decoder, Tap(), Sample("", ids), 0).draws[0] == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_probe_is_discriminant_analysis_on_the_other_folds(monkeypatch):
@@ -200,11 +200,11 @@ def test_the_probes_scores(decoder, monkeypatch):
     ids = [[5 + row, 9, 7] for row in range(6)]
     labels, guesses = [1, 1, 1, 0, 0, 1], np.array([1, 0, 1, 0, 1, 1])
     monkeypatch.setattr(price, "cross_fit", lambda *_: guesses)
-    found = price.acceptability(decoder, Tap(), Sample("", ids, labels), 0)[0]
+    found = price.acceptability(decoder, Tap(), Sample("", ids, labels), 0).draws[0]
     assert found == pytest.approx(matthews_corrcoef(labels, guesses))
     guesses = np.array([0, 0, 2, 1, 1, 0])  # a a O, b b a: one of three is right, and there are two
     tagged = Sample("", ids[:2], [["B-a", "I-a", "O"], ["B-b", "O", "O"]], [[0, 1, 2]] * 2)
-    assert price.named_entities(decoder, Tap(), tagged, 0)[0] == pytest.approx(2 / 5)
+    assert price.named_entities(decoder, Tap(), tagged, 0).draws[0] == pytest.approx(2 / 5)
     assert entities(["B-a", "B-a", "I-a", "I-b", "O", "I-b"]) == {
         (0, 0, "a"),
         (1, 2, "a"),

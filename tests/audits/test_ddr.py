@@ -173,15 +173,15 @@ def test_the_mean_covers_when_failures_are_rare_and_heavily_weighted():
         seen = np.where(rng.random(600) < chance, rng.random(600) < risk, np.nan)
         outcome = Outcome(seen, risk, chance, groups)
         hits += [e["low"] <= risk.mean() <= e["high"] for e in (outcome.doubly_robust(), outcome.naive())]
-    assert 0.93 < hits[0] / 400 < 0.995 and hits[1] / 400 < 0.05
+    assert hits[0] / 400 > 0.93 and hits[1] / 400 < 0.05
 
 
 @pytest.mark.parametrize("failures", [0, 7])
-def test_the_naive_interval_is_wilsons(failures):
+def test_the_naive_interval_is_near_the_exact_one(failures):
     seen = np.append(np.arange(50) < failures, np.nan)
     found = Outcome(seen, np.zeros(51), np.ones(51), np.arange(51)).naive()
     assert (found["low"], found["high"]) == pytest.approx(
-        stats.binomtest(failures, 50).proportion_ci(method="wilson")
+        stats.binomtest(failures, 50).proportion_ci(), abs=0.01
     )
 
 

@@ -106,21 +106,49 @@ def test_a_planted_word_is_found_and_words_that_were_always_right_are_not(tmp_pa
     assert result.results["metadata"] == [] and "Accuracy over all" in result._repr_html_()
 
 
-def test_rows_that_are_never_checked_raise_a_warning(predictor, production):
-    whole = production[0][:400]
-    sure = softmax(whole[CLASSES].to_numpy(), 1).max(1) > 0.9
-    result = calibrant.audit_errors(predictor, whole.assign(label=whole.label.mask(sure)))
-    assert "almost no chance of a label" in result.warnings[0]
-
-
 @pytest.mark.parametrize(
-    ("rule", "sign"), [("label == 'cat'", "has the same label"), ("label != answer", "is a mistake")]
+    ("rule", "advice"),
+    [
+        ("confidence < 0.9", "confidence is above 0."),
+        ("confidence > 0.9", "confidence is at most 0."),
+        ("answer != 'dog'", "'prediction' is "),
+        ("channel != 'app'", "'channel' is 'app'"),
+        ("age < 40", "'age' is high"),
+        ("label == 'cat'", "No row is labelled 'dog', 'fox'"),
+        ("label != 'cat'", "No row is labelled 'cat'"),
+        ("label != answer", "Every labelled row is a mistake"),
+    ],
 )
-def test_labels_that_were_kept_for_what_they_say_raise_a_warning(predictor, production, rule, sign):
-    whole = production[0][:200]
-    kept = whole.assign(answer=whole[CLASSES].idxmax(axis=1)).eval(rule)
-    result = calibrant.audit_errors(predictor, whole.assign(label=whole.label.where(kept)), features="age")
-    assert result.warnings[0].startswith(f"Every labelled row {sign}")
+def test_rows_that_are_never_checked_leave_only_bounds(predictor, production, rule, advice, tmp_path):
+    whole = production[0][:500]
+    logits = whole[CLASSES]
+    rows = whole.assign(answer=logits.idxmax(axis=1), confidence=softmax(logits.to_numpy(), 1).max(1))
+    kept, out = rows.eval(rule), tmp_path if rule == "confidence < 0.9" else None
+    result = calibrant.audit_errors(predictor, whole.assign(label=whole.label.where(kept)), out=out)
+    found, right = result.results["estimates"]["accuracy"], rows.answer == rows.label
+    assert found["value"] is None and advice in result.verdict
+    assert found["low"] < (right & kept).mean() + 0.01 and found["high"] > (right | ~kept).mean() - 0.01
+    assert found["high"] - found["low"] < (~kept).mean() + 0.12
+    assert not kept[np.array(result.results["overlap"]["to_label"]) - 1].any()
+    assert out is None or "bounds only" in (out / "report.html").read_text()
+
+
+def test_labelling_the_rows_that_it_lists_gives_an_estimate(predictor):
+    whole = scored(6000, 2)[0]
+    kept = softmax(whole[CLASSES].to_numpy(), 1).max(1) < 0.7
+    first = calibrant.audit_errors(predictor, whole.assign(label=whole.label.where(kept))).results
+    kept[np.array(first["overlap"]["to_label"]) - 1] = True
+    second = calibrant.audit_errors(predictor, whole.assign(label=whole.label.where(kept))).results
+    found, truth = second["estimates"]["accuracy"], np.mean(whole[CLASSES].idxmax(axis=1) == whole.label)
+    assert found["value"] and found["high"] - 0.22 < found["low"] < truth < found["high"]
+
+
+def test_a_few_random_labels_among_many_rows_are_worth_their_number(predictor):
+    whole = scored(20_000, 3)[0]
+    results = calibrant.audit_errors(predictor, whole.assign(label=whole.label[:40])).results
+    found, naive = results["estimates"]["accuracy"], results["naive"]["accuracy"]
+    assert results["overlap"]["least_propensity"] <= 40 / 20_000
+    assert found["high"] - found["low"] == pytest.approx(naive["high"] - naive["low"], rel=0.3)
 
 
 @pytest.mark.parametrize("task", ["binary", "multilabel"])

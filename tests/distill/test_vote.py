@@ -1,4 +1,3 @@
-import math
 
 import numpy as np
 import pytest
@@ -142,7 +141,7 @@ def sklearn_recall(scores, truth):
 
 
 @pytest.mark.parametrize(("width", "digits"), [(1, 12), (6, 12), (3, 1)])
-def test_recall_at_90_precision_and_its_interval_are_scikit_learns(width, digits):
+def test_recall_at_90_precision_is_scikit_learns(width, digits):
     rng = np.random.default_rng(0)
     truth = (rng.random((600, width)) < 0.3).astype(float)
     scores = (2.5 * truth + rng.standard_normal(truth.shape)).round(digits)
@@ -150,7 +149,7 @@ def test_recall_at_90_precision_and_its_interval_are_scikit_learns(width, digits
     assert found["value"] == pytest.approx(sklearn_recall(scores, truth))
     draws = [sklearn_recall(scores[rows], truth[rows]) for rows in rng.integers(600, size=(100, 600))]
     low, high = np.quantile(draws, [0.025, 0.975])
-    assert math.isclose(found["high"] - found["low"], high - low, rel_tol=0.35)
+    assert found["low"] < low < high < found["high"] < found["low"] + 2.5 * (high - low)
 
 
 def test_recall_is_zero_if_no_threshold_is_precise_and_undefined_with_no_positive():

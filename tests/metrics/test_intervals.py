@@ -7,9 +7,10 @@ from collections import Counter
 import pytest
 import torch
 from pytest import approx
+from scipy import stats
 
 from calibrant.metrics import Scorer
-from tests.metrics.samples import sample, values
+from tests.metrics.samples import sample, stating, task_of, values
 
 TRIALS = 100
 LEAST_COVERAGE = 0.95 - 3 * math.sqrt(0.95 * 0.05 / TRIALS)
@@ -49,7 +50,18 @@ def test_differences_are_paired():
     gaps = (first.mean / second.mean).log().gather(1, targets[:, None])
     assert difference["nll"]["value"] == approx(gaps.mean().item())
     assert width(difference["nll"]) == approx(2 * 1.96 * gaps.std().item() / math.sqrt(2000), rel=0.12)
-    assert difference["accuracy"] == {"value": 0, "low": 0, "high": 0}
+    assert difference["accuracy"] == approx({"value": 0, "low": -0.00184, "high": 0.00184}, abs=1e-5)
+    assert difference["ece"]["value"] and difference["ece"]["low"] is difference["ece"]["high"] is None
+    assert scorer.score(first).minus(scorer.score(first))["accuracy"] == {"value": 0, "low": 0, "high": 0}
+
+
+@pytest.mark.parametrize("errors", [0, 1, 3, 10, 40])
+def test_accuracy_near_1_reaches_down_to_the_exact_binomial_bound(errors):
+    targets = (torch.arange(200) >= errors).float()[:, None]
+    found = Scorer(task_of("binary"), targets, resamples=4000).score(stating([[0.99]] * 200)).estimates
+    exact = stats.binomtest(errors, 200).proportion_ci().high
+    assert 1 - found["accuracy"]["low"] == approx(exact, rel=0.12)
+    assert found["ece"]["low"] == 0 or errors > 3
 
 
 def test_copies_within_a_group_add_no_certainty():

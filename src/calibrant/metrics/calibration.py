@@ -7,7 +7,7 @@ from torch import Tensor
 
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
-from calibrant.metrics.bootstrap import TAILS, Array, Bootstrap, Statistic, as_array
+from calibrant.metrics.bootstrap import SHARE, TAILS, Array, Bootstrap, Statistic, as_array
 from calibrant.metrics.outcomes import confidence, correct
 
 BINS = 15
@@ -39,8 +39,9 @@ def pooled_ece(
 ) -> Statistic:
     """ECE = Σ_b |g_b|, with g_b = Σ_{i in b} (c_i − a_i) / N over all N claims."""
     per_row = stated.size / len(stated)
-    gaps = bootstrap.totals(stated - happened, bins, count) / (bootstrap.rows[:, None] * per_row)
-    return _with_interval(_absolute_sums(gaps))
+    return _with_interval(
+        bootstrap, _absolute_sums(bootstrap, stated, happened, bins, count) / per_row, per_row
+    )
 
 
 def per_class_ece(bootstrap: Bootstrap, probs: Array, truth: Array) -> Statistic:
@@ -50,36 +51,40 @@ def per_class_ece(bootstrap: Bootstrap, probs: Array, truth: Array) -> Statistic
     for start in range(0, width, _COLUMNS):
         stated, happened = probs[:, start : start + _COLUMNS], truth[:, start : start + _COLUMNS]
         cells = equal_width(stated) + BINS * np.arange(stated.shape[1], dtype=np.int16)
-        totals = bootstrap.totals(stated - happened, cells, BINS * stated.shape[1])
-        sums += _absolute_sums(totals / (bootstrap.rows[:, None] * width))
-    return _with_interval(sums)
+        sums += _absolute_sums(bootstrap, stated, happened, cells, BINS * stated.shape[1]) / width
+    return _with_interval(bootstrap, sums, width)
 
 
-def _absolute_sums(gaps: Array) -> Array:
+def _absolute_sums(bootstrap: Bootstrap, stated: Array, happened: Array, bins: Array, count: int) -> Array:
     """Σ|g| for each draw, and two bounds on what noise e = g* − g adds to it.
 
     Noise adds at least Σ sign(g) e, and at most Σ|e|. The first is exact for a bin whose gap is far from 0,
-    so such bins use it in both bounds.
+    so such bins use it in both bounds. Resamples show too little noise in a bin with few rows, so it is at least
+    what the stated probabilities imply.
     """
-    gaps = gaps[:, gaps.any(0)]
-    noise = gaps - gaps[0]
+    gaps = bootstrap.totals(stated - happened, bins, count) / bootstrap.rows[:, None]
+    implied = np.bincount(bins.ravel(), (stated * (1 - stated)).ravel(), count) / bootstrap.worth
+    used = gaps.any(0)
+    gaps, implied = gaps[:, used], np.sqrt(implied[used].clip(0)) / len(stated)
+    noise = bootstrap.stretch * (gaps - gaps[0])
     signed = np.sign(gaps[0]) * noise
-    clear = np.abs(gaps[0]) > _CLEAR * noise.std(0)
-    return np.stack([np.abs(gaps).sum(1), signed.sum(1), np.where(clear, signed, np.abs(noise)).sum(1)])
+    clear = np.abs(gaps[0]) > _CLEAR * np.maximum(noise.std(0), implied)
+    most = np.where(clear, signed, np.maximum(np.abs(noise), implied))
+    return np.stack([np.abs(gaps).sum(1), signed.sum(1), most.sum(1)])
 
 
-def _with_interval(sums: Array) -> Statistic:
-    """An interval for the population's binned ECE, and resamples centred on the value, for differences.
+def _with_interval(bootstrap: Bootstrap, sums: Array, per_row: float) -> Statistic:
+    """An interval for the population's binned ECE.
 
     Noise inflates a sum of absolute values, and resampling inflates it again, so the percentile interval of a
     well calibrated model would lie above its value, when the truth lies below.
     """
     draws, least, most = sums
-    value, resampled = draws[0], draws[1:]
-    if not len(resampled):
+    if len(draws) == 1:
         return Statistic(draws)
-    low, high = value - np.quantile(most[1:], TAILS[1]), value - np.quantile(least[1:], TAILS[0])
-    return Statistic(np.append(value, resampled - resampled.mean() + value), (max(low, 0.0), min(high, 1.0)))
+    down, up = np.quantile(most[1:], TAILS[1]), -np.quantile(least[1:], TAILS[0])
+    unseen = bootstrap.unseen / per_row
+    return Statistic(draws, limits=SHARE, bounds=(draws[0] - max(down, unseen), draws[0] + max(up, unseen)))
 
 
 def covered(prediction: Prediction, targets: Tensor, level: float) -> Array:

@@ -1,6 +1,7 @@
 """Does a score put the right rows first? Rows with equal scores always move together."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
@@ -27,7 +28,7 @@ def error_auroc(rows: Array, errors: Array) -> Array:
     return ratio((errors * (right.cumsum(-1) - right / 2)).sum(-1), right.sum(-1) * errors.sum(-1))
 
 
-def resampled(bootstrap: Bootstrap, confidence: Array, errors: Array, curve: Curve) -> Statistic:
+def _resampled(bootstrap: Bootstrap, confidence: Array, errors: Array, curve: Curve) -> Array:
     """`curve`, exact on the rows as they are. Its spread comes from at most 256 levels of near-equal size."""
     level = _levels(confidence)
     rows = np.bincount(level)
@@ -36,7 +37,30 @@ def resampled(bootstrap: Bootstrap, confidence: Array, errors: Array, curve: Cur
         level = ((rows.cumsum() - rows) * _MAX_LEVELS // len(level))[level]
     size = level.max() + 1
     draws = curve(bootstrap.totals(np.ones(len(level)), level, size), bootstrap.totals(errors, level, size))
-    return Statistic((draws - draws[0] + value).clip(0, 1 if curve is error_auroc else errors.max()))
+    return draws - draws[0] + value
+
+
+def resampled(bootstrap: Bootstrap, confidence: Array, errors: Array, curve: Curve) -> Statistic:
+    """`error_auroc`, or `risk_area` of errors that are 0 or 1, or of any other losses."""
+    draws = _resampled(bootstrap, confidence, errors, curve)
+    if not np.isin(errors, (0, 1)).all():
+        return bootstrap.statistic(draws, (0, np.inf))
+    rows = min(errors.sum(), len(errors) - errors.sum()) if curve is error_auroc else None
+    return replace(bootstrap.share(draws, rows), paired=bootstrap.has_many(errors))
+
+
+def mean_auroc(bootstrap: Bootstrap, probs: Array, truth: Array) -> Statistic:
+    """The mean, over the columns that have both outcomes, of each one's AUROC."""
+    each = [
+        resampled(bootstrap, stated, as_array(~true), error_auroc)
+        for stated, true in zip(probs.T, truth.T, strict=True)
+        if true.any() and not true.all()
+    ]
+    if not each:
+        return Statistic(np.full(1, np.nan))
+    draws = np.mean([np.nan_to_num(one.draws, nan=one.draws[0]) for one in each], 0)
+    down, up = np.linalg.norm([one.unseen for one in each], axis=0) / len(each)
+    return replace(each[0], draws=draws, unseen=(down, up))
 
 
 def aurc(confidence: Tensor | Array, errors: Tensor | Array, weights: Tensor | Array | None = None) -> float:

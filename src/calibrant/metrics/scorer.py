@@ -1,7 +1,7 @@
 """Every metric of one split, for any number of methods."""
 
 import math
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
 
 import numpy as np
@@ -9,12 +9,23 @@ import torch
 from torch import Tensor
 
 from calibrant.core.errors import InputError
-from calibrant.core.likelihood import likelihood_of
+from calibrant.core.likelihood import PROBABILITY_FLOOR, likelihood_of
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
 from calibrant.metrics import calibration, ranking
-from calibrant.metrics.bootstrap import Array, Bootstrap, Estimate, Statistic, as_array, ratio
+from calibrant.metrics.bootstrap import (
+    SHARE,
+    Array,
+    Bootstrap,
+    Estimate,
+    Statistic,
+    as_array,
+    ratio,
+    unseen_share,
+)
 from calibrant.metrics.outcomes import brier, confidence, correct, predicted
+
+_FAR = 4
 
 
 class Scores:
@@ -26,11 +37,13 @@ class Scores:
 
     def minus(self, other: "Scores") -> dict[str, Estimate]:
         """Paired differences in the metrics that both have. Both must come from the same `Scorer`."""
-        return {
-            key: Statistic(statistic.draws - other._statistics[key].draws).estimate()
-            for key, statistic in self._statistics.items()
-            if key in other._statistics
-        }
+        theirs = other._statistics
+        found = {key: ours.minus(theirs[key]) for key, ours in self._statistics.items() if key in theirs}
+        if not any(
+            np.nan_to_num(difference.draws).any() for difference in found.values()
+        ):  # The predictions are the same.
+            found = {key: Statistic(difference.draws) for key, difference in found.items()}
+        return {key: difference.estimate() for key, difference in found.items()}
 
 
 class Scorer:
@@ -72,12 +85,17 @@ class Scorer:
     ) -> Scores:
         """`thresholds` decide the predicted labels. `tuned` thresholds only add the `_tuned` keys."""
         prediction = self._checked(prediction)
-        statistics = {"nll": self._mean(self._likelihood.nll(prediction, self._targets))}
+        losses = as_array(self._likelihood.nll(prediction, self._targets))
+        bootstrap = self._bootstrap.given(losses)
         if self._task.kind == "regression":
-            return Scores(statistics | self._regression(prediction))
-        statistics |= self._decisions(prediction, thresholds) | self._probabilities(prediction, thresholds)
+            return Scores(self._regression(bootstrap, prediction, losses))
+        if_wrong = as_array(self._likelihood.nll(prediction, self._other_targets))
+        statistics = {"nll": bootstrap.loss(losses, if_wrong, (0, -math.log(PROBABILITY_FLOOR)))}
+        statistics |= self._decisions(bootstrap, prediction, thresholds)
+        statistics |= self._probabilities(bootstrap, prediction, thresholds)
         if tuned is not None:
-            statistics |= {f"{key}_tuned": found for key, found in self._decisions(prediction, tuned).items()}
+            found = self._decisions(bootstrap, prediction, tuned)
+            statistics |= {f"{key}_tuned": statistic for key, statistic in found.items()}
         return Scores(statistics)
 
     def binned_ece(self, prediction: Prediction, bins: int) -> Estimate:
@@ -96,12 +114,19 @@ class Scorer:
         parts = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
         return Prediction(**{name: part.cpu().double() for name, part in parts.items() if part is not None})
 
-    def _mean(self, values: Tensor | Array) -> Statistic:
-        return Statistic(self._bootstrap.mean(as_array(values)))
+    @cached_property
+    def _other_targets(self) -> Tensor:
+        """Each row with a wrong label: another class, or one of its labels reversed."""
+        turn, width = torch.arange(len(self._targets)), self._task.width
+        if self._task.kind == "multiclass":
+            return (self._targets + 1 + turn % max(width - 1, 1)) % width
+        return torch.where(turn[:, None] % width == torch.arange(width), 1 - self._targets, self._targets)
 
-    def _decisions(self, prediction: Prediction, thresholds: Tensor | None) -> dict[str, Statistic]:
-        """F1 = 2·hits / (predicted + true). The macro mean skips labels that are neither in any row."""
-        task, totals = self._task, self._bootstrap.totals
+    def _decisions(
+        self, bootstrap: Bootstrap, prediction: Prediction, thresholds: Tensor | None
+    ) -> dict[str, Statistic]:
+        """F1 = 2·hits / (predicted + true)."""
+        task, totals = self._task, bootstrap.totals
         right = correct(task, prediction, self._targets, thresholds)
         answers, size = predicted(task, prediction, thresholds).numpy(), len(task.labels)
         if task.kind == "multilabel":
@@ -113,9 +138,9 @@ class Scorer:
             hits = totals(as_array(right), label, size)
             mentions = totals(ones, label, size) + totals(ones, answers, size)
         return {
-            "accuracy": self._mean(right),
-            "micro_f1": Statistic(ratio(2 * hits.sum(1), mentions.sum(1))),
-            "macro_f1": Statistic(ratio(np.nansum(ratio(2 * hits, mentions), 1), (mentions > 0).sum(1))),
+            "accuracy": bootstrap.share(bootstrap.mean(as_array(right))),
+            "micro_f1": bootstrap.share(ratio(2 * hits.sum(1), mentions.sum(1)), mentions[0].sum() / 2),
+            "macro_f1": _macro_f1(bootstrap, hits, mentions),
         }
 
     @cached_property
@@ -124,13 +149,19 @@ class Scorer:
         targets = self._targets.numpy()
         return targets[:, None] == np.arange(self._task.width) if targets.ndim == 1 else targets > 0.5
 
-    def _probabilities(self, prediction: Prediction, thresholds: Tensor | None) -> dict[str, Statistic]:
-        task, bootstrap, probs = self._task, self._bootstrap, as_array(prediction.mean)
+    def _probabilities(
+        self, bootstrap: Bootstrap, prediction: Prediction, thresholds: Tensor | None
+    ) -> dict[str, Statistic]:
+        task, probs = self._task, as_array(prediction.mean)
         stated, happened = calibration.claims(task, prediction, self._targets)
         sureness = as_array(confidence(task, prediction, thresholds))
         errors = as_array(~correct(task, prediction, self._targets, thresholds))
+        squared, if_wrong = (
+            as_array(brier(task, prediction, y)) for y in (self._targets, self._other_targets)
+        )
+        score = bootstrap.loss(squared, if_wrong, (0, 2 if task.kind == "multiclass" else 1))
         return {
-            "brier": self._mean(brier(task, prediction, self._targets)),
+            "brier": replace(score, paired=bootstrap.has_many(errors)),
             "ece": calibration.pooled_ece(bootstrap, stated, happened, calibration.equal_width(stated)),
             "ece_equal_mass": calibration.pooled_ece(
                 bootstrap, stated, happened, calibration.equal_mass(stated)
@@ -140,22 +171,55 @@ class Scorer:
             "aurc": ranking.resampled(bootstrap, sureness, errors, ranking.risk_area),
         }
 
-    def _regression(self, prediction: Prediction) -> dict[str, Statistic]:
-        """CRPS = σ(z(2Φ(z) − 1) + 2φ(z) − 1/√π) for z = (y − μ)/σ."""
+    def _regression(
+        self, bootstrap: Bootstrap, prediction: Prediction, losses: Array
+    ) -> dict[str, Statistic]:
+        """The row that a sample may lack is one that is four typical errors away."""
         assert prediction.variance is not None
         residual, scale = self._targets - prediction.mean, prediction.variance.sqrt()
-        z = residual / scale
-        density = torch.exp(-z.square() / 2) / math.sqrt(2 * math.pi)
-        crps = scale * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))
+        far = _FAR * residual.square().mean(0).sqrt().expand_as(residual)
         squared, sureness = as_array(residual.square().mean(1)), -as_array(prediction.variance.sum(1))
+        error = bootstrap.loss(squared, as_array(far.square().mean(1)))
+        roots, (down, up) = np.sqrt(error.draws), error.unseen
+        unseen = roots[0] - np.sqrt(max(error.draws[0] - down, 0)), np.sqrt(error.draws[0] + up) - roots[0]
+        if_far = as_array(self._likelihood.nll(prediction, prediction.mean + far))
         return {
-            "rmse": Statistic(np.sqrt(self._bootstrap.mean(squared))),
-            "crps": self._mean(crps.mean(1)),
+            "nll": bootstrap.loss(losses, if_far, (-np.inf, np.inf)),
+            "rmse": replace(error, draws=roots, unseen=unseen),
+            "crps": bootstrap.loss(_crps(residual, scale), _crps(far, scale)),
             **{
-                f"coverage_{percent}": self._mean(
-                    calibration.covered(prediction, self._targets, percent / 100)
+                f"coverage_{percent}": bootstrap.share(
+                    bootstrap.mean(calibration.covered(prediction, self._targets, percent / 100))
                 )
                 for percent in (50, 90, 95)
             },
-            "aurc": ranking.resampled(self._bootstrap, sureness, squared, ranking.risk_area),
+            "aurc": ranking.resampled(bootstrap, sureness, squared, ranking.risk_area),
         }
+
+
+def _crps(residual: Tensor, scale: Tensor) -> Array:
+    """CRPS = σ(z(2Φ(z) − 1) + 2φ(z) − 1/√π) for z = (y − μ)/σ, averaged over each row's targets."""
+    z = residual / scale
+    density = torch.exp(-z.square() / 2) / math.sqrt(2 * math.pi)
+    return as_array(
+        (scale * (z * torch.erf(z / math.sqrt(2)) + 2 * density - 1 / math.sqrt(math.pi))).mean(1)
+    )
+
+
+def _macro_f1(bootstrap: Bootstrap, hits: Array, mentions: Array) -> Statistic:
+    """The mean F1 of the labels that are true or predicted in some row.
+
+    A rare label's F1 could be far from what its few rows show. And labels that occur once suggest as many more
+    that do not occur at all, whose F1 could be anything.
+    """
+    each, present = ratio(2 * hits, mentions), mentions[0] > 0
+    draws = ratio(np.nansum(each, 1), (mentions > 0).sum(1))
+    if not present.any():
+        return Statistic(draws)
+    rows = bootstrap.worth * (mentions - hits)[0, present]
+    missing = min((~present).sum(), 1 + (rows < 1.5).sum())
+    moves = np.stack([each[0, present], 1 - each[0, present]]) * unseen_share(rows)
+    down, up = (np.linalg.norm(moves, axis=1) + missing * np.array([draws[0], 1 - draws[0]])) / (
+        len(rows) + missing
+    )
+    return Statistic(draws, bootstrap.stretch, SHARE, (down, up))

@@ -28,7 +28,9 @@ _LEAST_SHOWN, _MOST_SHOWN = 10, 30
 def page(results: Results) -> Page:
     found, naive = results["estimates"]["accuracy"], results["naive"]["accuracy"]
     headlines = [
-        Headline(
+        Headline(interval(found, percent), "accuracy over all rows", "bounds only: more labels are needed")
+        if found["value"] is None
+        else Headline(
             percent(found["value"]), "accuracy over all rows", f"95% interval {interval(found, percent)}"
         ),
         Headline(
@@ -100,7 +102,9 @@ def _reliability(results: Results) -> Axes:
     axes = new_axes("Confidence", "Accuracy")
     bins = [found for found in results["reliability"] if found["labelled"]]
     stated = [found["confidence"] for found in bins]
-    value, low, high = ([found["accuracy"][key] for found in bins] for key in ("value", "low", "high"))
+    value, low, high = (
+        np.array([found["accuracy"][key] for found in bins], dtype=float) for key in ("value", "low", "high")
+    )
     axes.axline((0, 0), (1, 1), **GUIDE)
     axes.plot(
         stated,

@@ -133,7 +133,8 @@ class _Audit:
         return Circuit.of(name, each[rows], bench.subjects[rows], self.request.top, self.request.seed)
 
     def _mean(self, bench: Bench, values: np.ndarray) -> Estimate:
-        return Statistic(Bootstrap(bench.subjects, self.request.seed, RESAMPLES).mean(values)).estimate()
+        bootstrap = Bootstrap(bench.subjects, self.request.seed, RESAMPLES)
+        return bootstrap.statistic(bootstrap.mean(values)).estimate()
 
     def _effects(self, bench: Bench, averages: Averages, ablation: Ablation, after: Tensor) -> list[Results]:
         """Of the saved ablation and of paired patching, each beside the same random edges."""
@@ -182,7 +183,9 @@ class _Audit:
                 reading = bench.read(tap)
             point = {"top": top, "edges": len(edges), "bias": self._mean(bench, bench.bias(reading))}
             few = text and replace(text, ids=text.ids[:_CURVE_WINDOWS])
-            points.append(point | {"perplexity": few and price.perplexity(self.decoder, tap, few, 0)[0]})
+            points.append(
+                point | {"perplexity": few and price.perplexity(self.decoder, tap, few, 0).draws[0]}
+            )
             self.progress("sizes", len(points), len(sizes))
         return points
 
@@ -220,11 +223,11 @@ class _Audit:
                 f"Name a file with {FLAGS[task]}, or put {place} ({PUBLIC[task].address}) in CALIBRANT_DATA."
             )
             return {"status": "skipped", "reason": reason}
-        scores: list[np.ndarray] = []
+        scores: list[Statistic] = []
         for tap in (Tap(), pinning):
             self.progress(task, len(scores), 2)
             scores.append(price.SCORES[task](self.decoder, tap, sample, self.request.seed))
         self.progress(task, 2, 2)
-        found = {"before": scores[0], "after": scores[1], "change": scores[1] - scores[0]}
+        found = {"before": scores[0], "after": scores[1], "change": scores[1].minus(scores[0])}
         about = {"status": "ok", "source": sample.source, "tokens": sum(map(len, sample.ids))}
-        return about | {name: Statistic(draws).estimate() for name, draws in found.items()}
+        return about | {name: statistic.estimate() for name, statistic in found.items()}

@@ -12,9 +12,14 @@ import pandas as pd
 from calibrant.audits.errors import features as build
 from calibrant.audits.errors.audit import FOLDS, ErrorAudit, Settings
 from calibrant.audits.errors.features import Features
+from calibrant.audits.errors.means import MOST_UNKNOWN
+from calibrant.audits.errors.overlap import left_blank, typical, unlikely
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
+from calibrant.core.prediction import Prediction
+from calibrant.core.task import Task
 from calibrant.data import Columns, group_ids
+from calibrant.data.cells import listed
 from calibrant.metrics import Estimate, brier, correct
 from calibrant.workflows.errors_reading import PartlyLabelled, read_partly_labelled
 from calibrant.workflows.predict import Deployed
@@ -27,9 +32,14 @@ ASSUMPTION = (
     "text and the metadata, but not on anything else that tells whether it was wrong. If rows get labels because "
     "someone complained, the estimates are too gloomy, and no test on this file can show it."
 )
+_TOO_GOOD = (
+    "Every labelled row is right, though the predictor expected mistakes. If wrong rows were checked and left blank, "
+    "the labels are not missing at random. Give every checked row its label, whatever it was."
+)
 _SIGNALS = ("entropy", "epistemic", "abstain", "ood_score", "ood")
 _FEW_EFFECTIVE_ROWS = 100
 _MUCH_AT_FLOOR = 0.02
+_TO_LABEL = 100
 
 
 def run_errors(
@@ -48,9 +58,9 @@ def run_errors(
     split, labelled = given.split, given.labelled
     log.info(split.rows.note)
     groups = group_ids(split.ids(), split.rows.groups)
-    if (distinct := len(np.unique(groups[labelled]))) < 2 * FOLDS:
+    if (count := len(np.unique(groups[labelled]))) < 2 * FOLDS:
         raise InputError(
-            f"The labelled rows are only {distinct} distinct rows or groups. Label at least {2 * FOLDS}, or "
+            f"The labelled rows are only {count} distinct rows or groups. Label at least {2 * FOLDS}, or "
             "name a finer --group-column."
         )
     encoded, prediction, cost = deployed.run(split, cache=True, progress=progress)
@@ -58,7 +68,12 @@ def run_errors(
 
     wrong = ~correct(task, prediction, encoded.y, deployed.package.policy.thresholds)
     failed = np.where(labelled, wrong.numpy(), np.nan)
-    audit = _audit(given, frame, failed, groups, settings)
+    confidence = frame["confidence"].to_numpy(np.float64)
+    distinct = np.flatnonzero(labelled)[np.unique(groups[labelled], return_index=True)[1]]
+    skewed = None
+    if given.propensity is None and not labelled.all():
+        skewed = _chosen_by_label(task, prediction, encoded.y.numpy(), confidence, failed, distinct)
+    audit, selectors = _audit(given, frame, failed, groups, settings, bool(skewed))
     ceiling = 2 if prediction.mean.shape[1] > 1 and task.kind != "multilabel" else 1
     squared = audit.outcome(np.where(labelled, brier(task, prediction, encoded.y).numpy() / ceiling, np.nan))
     results: Results = header(COMMAND, int(settings.seed)) | {
@@ -74,7 +89,7 @@ def run_errors(
         },
         "naive": {"accuracy": audit.success.naive(), "brier": _times(squared.naive(), ceiling)},
         "mean_confidence": frame["confidence"].mean(),
-        "reliability": audit.reliability(frame["confidence"].to_numpy(np.float64)),
+        "reliability": audit.reliability(confidence),
         "overlap": audit.overlap(),
         "features": _with_examples(audit.effects(), split.rows.texts),
         "metadata": list(given.metadata),
@@ -88,9 +103,23 @@ def run_errors(
         "assumption": ASSUMPTION,
         "notes": [split.rows.note],
     }
-    results["verdict"] = _verdict(results)
+    unknown = np.flatnonzero(audit.unknown)
+    picked = np.random.default_rng(settings.seed).permutation(unknown)[:_TO_LABEL]
+    results["overlap"]["to_label"], advice = np.sort(picked) + 1, None
+    if skewed:
+        advice = (
+            f"{skewed}, so rows seem to get labels for what the label is. Label every row that is checked."
+        )
+    elif audit.unknown.mean() > MOST_UNKNOWN:
+        advice = (
+            f"No label speaks for {audit.unknown.mean():.0%} of the rows, chiefly those where "
+            f"{typical(audit.unknown, confidence, selectors)}. Label a random sample of them: overlap.to_label in "
+            f"results.json lists {len(picked)}."
+        )
+    results["verdict"] = _verdict(results, advice)
+    too_good = not labelled.all() and not failed[labelled].any() and unlikely(confidence[distinct])
     results["warnings"] = [
-        *_sampling_warnings(encoded.y.numpy()[labelled], failed[labelled], len(split)),
+        *([_TOO_GOOD] if too_good else []),
         *_overlap_warnings(results),
         *given.warnings,
         *split.rows.warnings,
@@ -102,27 +131,43 @@ def run_errors(
 
 
 def _audit(
-    given: PartlyLabelled, frame: pd.DataFrame, failed: np.ndarray, groups: np.ndarray, settings: Settings
-) -> ErrorAudit:
-    rows, labelled = given.split.rows, given.labelled
-    parts = [build.column_features(name, cells, labelled) for name, cells in given.metadata.items()]
-    if rows.texts is not None:
-        texts = rows.texts if rows.pairs is None else list(map("{} {}".format, rows.texts, rows.pairs))
-        parts.append(build.text_features(texts, labelled))
+    given: PartlyLabelled,
+    frame: pd.DataFrame,
+    failed: np.ndarray,
+    groups: np.ndarray,
+    settings: Settings,
+    skewed: bool,
+) -> tuple[ErrorAudit, Features]:
+    """Also the features that may have decided who got a label. `skewed` labels speak only for their own rows."""
+    rows, labelled, answers = given.split.rows, given.labelled, list(map(str, frame["prediction"]))
+
+    def features(among: np.ndarray) -> Features:
+        parts = [build.column_features(name, cells, among) for name, cells in given.metadata.items()]
+        if rows.texts is not None:
+            texts = rows.texts if rows.pairs is None else list(map("{} {}".format, rows.texts, rows.pairs))
+            parts.append(build.text_features(texts, among))
+        return Features.joined(parts, len(failed))
+
+    every = np.ones_like(labelled)
+    selectors = Features.joined(
+        [build.value_flags("prediction", answers, every), features(every)], len(failed)
+    )
     signals = {name: frame[name].to_numpy(np.float64) for name in _SIGNALS if name in frame}
-    return ErrorAudit(
+    audit = ErrorAudit(
         failed,
         build.doubt_signals(frame["confidence"].to_numpy(np.float64), signals),
-        build.value_flags("prediction", list(map(str, frame["prediction"])), labelled),
-        Features.joined(parts, len(failed)),
+        build.value_flags("prediction", answers, labelled),
+        Features.joined([], len(failed)) if skewed else features(labelled),
+        selectors,
         groups,
-        given.propensity,
+        labelled.astype(float) if skewed else given.propensity,
         replace(settings, seed=int(settings.seed)),
     )
+    return audit, selectors
 
 
 def _times(estimate: Estimate, factor: float) -> Results:
-    return {key: factor * value for key, value in estimate.items() if isinstance(value, float)}
+    return {key: factor * value if isinstance(value, float) else None for key, value in estimate.items()}
 
 
 def _with_examples(effects: list[Results], texts: Sequence[str] | None) -> list[Results]:
@@ -133,8 +178,13 @@ def _with_examples(effects: list[Results], texts: Sequence[str] | None) -> list[
     return effects
 
 
-def _verdict(results: Results) -> str:
+def _verdict(results: Results, advice: str | None) -> str:
     found, naive = results["estimates"]["accuracy"], results["naive"]["accuracy"]
+    if advice:
+        return (
+            f"These labels cannot give the accuracy over all {results['rows']:,} rows: it lies between "
+            f"{found['low']:.1%} and {found['high']:.1%}. {advice}"
+        )
     text = (
         f"Accuracy over all {results['rows']:,} rows is about {found['value']:.1%} "
         f"({found['low']:.1%} to {found['high']:.1%})."
@@ -148,27 +198,37 @@ def _verdict(results: Results) -> str:
     return f"{text} Of the {len(results['features']):,} features examined, {count or 'none'} clearly {verb} failure."
 
 
-def _sampling_warnings(targets: np.ndarray, failed: np.ndarray, rows: int) -> list[str]:
-    """Signs, in the labelled rows, that getting a label depended on the label."""
-    if len(failed) == rows or not (failed.all() or (targets == targets[0]).all()):
-        return []
-    sign = "is a mistake" if failed.all() else "has the same label"
-    return [
-        f"Every labelled row {sign}. If other rows were checked and left blank, the labels are not missing at "
-        "random, and the estimates mean nothing. Give every checked row its label, whatever it was."
-    ]
+def _chosen_by_label(
+    task: Task,
+    prediction: Prediction,
+    targets: np.ndarray,
+    confidence: np.ndarray,
+    failed: np.ndarray,
+    rows: np.ndarray,
+) -> str | None:
+    """A sign that getting a label depended on the label. `rows` holds one labelled row from each group."""
+    known, probs = ~np.isnan(failed), prediction.mean.double().numpy()
+    if failed[known].all() and unlikely(1 - confidence[rows]):
+        return "Every labelled row is a mistake"
+    if task.kind == "multilabel":
+        fits = np.where(targets > 0.5, probs, 1 - probs).prod(1)
+        same = (targets[known] == targets[rows[0]]).all() and unlikely(fits[rows])
+        return "Every labelled row has the same labels" if same else None
+    probs = np.hstack([1 - probs, probs]) if task.kind == "binary" else probs
+    blank = left_blank(probs, targets[known].astype(int).ravel(), rows)
+    return f"No row is labelled {listed([task.labels[index] for index in blank], 3)}" if len(blank) else None
 
 
 def _overlap_warnings(results: Results) -> list[str]:
     overlap, warnings = results["overlap"], []
     if overlap["share_at_floor"] > _MUCH_AT_FLOOR:
         warnings.append(
-            f"{overlap['share_at_floor']:.0%} of the rows had almost no chance of a label. Their part of the "
-            "estimates is extrapolated, and the intervals may be too narrow. Label a small random sample of all rows."
+            f"{overlap['share_at_floor']:.0%} of the rows had a chance of a label below --min-propensity. Their "
+            "part of the estimates is extrapolated, and the intervals may be too narrow. Leave that flag out."
         )
     if overlap["effective_rows"] < _FEW_EFFECTIVE_ROWS:
         warnings.append(
             f"The labels are worth only {overlap['effective_rows']:.0f} randomly chosen ones, so the intervals "
-            "are rough. Label more of the kinds of row that are seldom checked."
+            "are wide. Label more of the kinds of row that are seldom checked."
         )
     return warnings

@@ -1,5 +1,6 @@
 """Read rows of which only some have labels, with their metadata."""
 
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -21,6 +22,7 @@ from calibrant.workflows.reading import Arrays, Split
 
 LEAST_LABELS = 20
 _ADDED_BY_PREDICT = ("prediction", "confidence", "entropy", "epistemic", "abstain", "set", "ood_score", "ood")
+_OF_LABELLING = re.compile(r"review|check|label|annotat|audit|verif|sampled|inspect|judg|pending", re.I)
 _STAND_INS = ("na", "n/a", "nan", "null", "none", "?", "-", "unknown", "unlabelled", "unlabeled")
 
 
@@ -148,17 +150,21 @@ def _metadata(
         numbers_rows = is_id_name(name) and len(set(cells)) == len(cells)
         if name in used or name.removeprefix("calibrant_") in outputs or numbers_rows:
             continue
-        if _gives_away(cells, labelled):
+        if _gives_away(name, cells, labelled):
             warnings.append(
                 f"Column {name!r} was left out, because it looks like a record of the labelling. If it decided "
-                "which rows got labels, the others have nothing like them to be estimated from."
+                "which rows got labels, name it in --features."
             )
         else:
             names.append(name)
     return names, warnings
 
 
-def _gives_away(cells: np.ndarray, labelled: np.ndarray) -> bool:
-    """Whether the rows with no label share one value that the others lack, or are blank where some others are not."""
+def _gives_away(name: str, cells: np.ndarray, labelled: np.ndarray) -> bool:
+    """Whether the rows with no label are blank where some others are not, or share a value such as "unchecked"."""
     theirs, others = set(cells[~labelled]), set(cells[labelled])
-    return len(theirs) == 1 and bool(others - theirs) and (theirs == {""} or not theirs & others)
+    if len(theirs) != 1 or not others - theirs:
+        return False
+    return theirs == {""} or (
+        not theirs & others and any(map(_OF_LABELLING.search, (name, *theirs, *others)))
+    )

@@ -8,14 +8,16 @@ import torch
 from torch import Tensor
 
 from calibrant.audits.bias.graph import Graph, jaccard, strongest
-from calibrant.metrics.bootstrap import Estimate, Statistic
+from calibrant.metrics.bootstrap import TAILS, Estimate
 
 _PAIRS = 100
 
 
 @dataclass(frozen=True)
 class Circuit:
-    """The top `edges` of some prompts. `stability` is the overlap of two resamples of their subjects."""
+    """The top `edges` of some prompts. `stability` is the overlap of two resamples of their subjects:
+    its mean, and the range that 95% of such pairs fall in.
+    """
 
     name: str
     edges: Tensor
@@ -33,7 +35,10 @@ class Circuit:
             for chunk in torch.from_numpy(counts).to(scores).split(20):
                 found = [strongest(total, top) for total in chunk @ scores]
                 overlaps += map(jaccard, found[::2], found[1::2])
-        stability = Statistic(np.array([np.mean(overlaps) if overlaps else np.nan, *overlaps])).estimate()
+        stability = Estimate(value=None, low=None, high=None)
+        if overlaps:
+            low, high = np.quantile(overlaps, TAILS).tolist()
+            stability = Estimate(value=float(np.mean(overlaps)), low=low, high=high)
         edges = strongest(mean := scores.mean(0), top)
         return Circuit(name, edges, mean[edges], stability)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from calibrant.audits.bias.bench import Bench
 from calibrant.audits.bias.graph import greedy_circuit, prune, strongest
 from calibrant.audits.bias.patching import PairedPatch
-from calibrant.metrics.bootstrap import Bootstrap, Statistic, ratio
+from calibrant.metrics.bootstrap import Bootstrap, ratio
 
 RESAMPLES = 2000
 
@@ -49,7 +49,7 @@ def effect(
         "change": end - start,
         "ratio": ratio(np.abs(end - start), np.abs(resampled - start).mean(0)),
     }
-    return {name: Statistic(values).estimate() for name, values in found.items()} | {
+    return {name: bootstrap.statistic(values).estimate() for name, values in found.items()} | {
         "random_draws": draws[:, 0]
     }
 

@@ -14,34 +14,35 @@ from calibrant.audits.bias.effects import RESAMPLES
 from calibrant.audits.bias.price_data import FOLDS, Sample
 from calibrant.data import assign_folds, group_ids
 from calibrant.data.conll import entities
-from calibrant.metrics.bootstrap import Bootstrap, as_array, ratio
+from calibrant.metrics.bootstrap import SHARE, Bootstrap, Statistic, as_array, ratio
 
 _SHRINKAGE = 0.5
 
 
-def perplexity(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> np.ndarray:
+def perplexity(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Statistic:
     losses = np.zeros(len(sample.ids))
     for row, states in _states(decoder, tap, sample):
         targets = torch.tensor(sample.ids[row][1:], device=states.device)
         logits = decoder.module.lm_head(states[:-1])
         losses[row] = torch.nn.functional.cross_entropy(logits, targets, reduction="sum").item()
     bootstrap = Bootstrap(_groups(sample), seed, RESAMPLES)
-    return np.exp(bootstrap.mean(losses) / bootstrap.mean(np.array([len(ids) - 1.0 for ids in sample.ids])))
+    tokens = bootstrap.mean(np.array([len(ids) - 1.0 for ids in sample.ids]))
+    return bootstrap.statistic(np.exp(bootstrap.mean(losses) / tokens), (1, np.inf))
 
 
-def acceptability(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> np.ndarray:
+def acceptability(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Statistic:
     """Matthews' correlation of a probe on each sentence's mean state."""
     pooled = {row: as_array(states.mean(0)) for row, states in _states(decoder, tap, sample)}
     labels, groups = np.array(sample.labels), _groups(sample)
     features = np.stack([pooled[row] for row in range(len(labels))])
     guesses = cross_fit(features, labels, assign_folds(groups, labels, FOLDS, seed))
-    tn, fp, fn, tp = (
-        Bootstrap(groups, seed, RESAMPLES).totals(np.ones(len(labels)), 2 * labels + guesses, 4).T
-    )
-    return np.nan_to_num(ratio(tp * tn - fp * fn, np.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn))))
+    bootstrap = Bootstrap(groups, seed, RESAMPLES)
+    tn, fp, fn, tp = bootstrap.totals(np.ones(len(labels)), 2 * labels + guesses, 4).T
+    draws = ratio(tp * tn - fp * fn, np.sqrt((tp + fp) * (tp + fn) * (tn + fp) * (tn + fn)))
+    return bootstrap.statistic(np.nan_to_num(draws), (-1, 1))
 
 
-def named_entities(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> np.ndarray:
+def named_entities(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Statistic:
     """F1 on whole entities of a probe on each word's last state. Neighbours of one type make one entity."""
     states = {row: as_array(found[sample.word_ends[row]]) for row, found in _states(decoder, tap, sample)}
     lengths, groups = [len(tags) for tags in sample.labels], _groups(sample)
@@ -55,10 +56,11 @@ def named_entities(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> np.
     pairs = list(zip(found, map(entities, sample.labels), strict=True))
     bootstrap = Bootstrap(groups, seed, RESAMPLES)
     right = bootstrap.mean(np.array([2.0 * len(ours & true) for ours, true in pairs]))
-    return ratio(right, bootstrap.mean(np.array([float(len(ours) + len(true)) for ours, true in pairs])))
+    mentions = bootstrap.mean(np.array([float(len(ours) + len(true)) for ours, true in pairs]))
+    return bootstrap.statistic(ratio(right, mentions), SHARE)
 
 
-SCORES: dict[str, Callable[[Decoder, Tap, Sample, int], np.ndarray]] = {
+SCORES: dict[str, Callable[[Decoder, Tap, Sample, int], Statistic]] = {
     "perplexity": perplexity,
     "cola": acceptability,
     "ner": named_entities,

@@ -16,6 +16,8 @@ from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.data import assign_folds
 
+_FLOOR = 0.02
+
 
 class DDRLasso(RegressorMixin, BaseEstimator):
     """Sparse regression with intervals, when y is missing at random given X (Chakrabortty et al. 2019).
@@ -23,7 +25,7 @@ class DDRLasso(RegressorMixin, BaseEstimator):
     Write NaN for each missing y. `loss` is "squared" or "logistic". `propensity_model` and `outcome_model` are
     "linear", "quadratic", "single-index" or a scikit-learn estimator, and are cross-fitted over `cv` folds.
     `alpha` is the penalty on standardised features; by default it is cross-validated. Fitted propensities are
-    raised to `min_propensity`.
+    raised to `min_propensity`, which by default is a fiftieth of the share of rows that show their y.
 
     `coef_` and `intercept_` are the sparse fit, which `predict` uses. `debiased_coef_`, `standard_errors_`,
     `intervals_` and `p_values_` are for inference, one feature at a time. `propensity_` and `pseudo_outcomes_`
@@ -38,7 +40,7 @@ class DDRLasso(RegressorMixin, BaseEstimator):
         outcome_model: Any = "linear",
         alpha: float | None = None,
         cv: int = 5,
-        min_propensity: float = 0.01,
+        min_propensity: float | None = None,
         confidence: float = 0.95,
         random_state: Any = 0,
     ) -> None:
@@ -62,7 +64,7 @@ class DDRLasso(RegressorMixin, BaseEstimator):
         folds = assign_folds(rows, known.astype(int), self.cv, seed)
         if propensity is None:
             fitted = cross_fitted(self.propensity_model, x, known.astype(float), LOGISTIC, folds)
-            self.propensity_ = fitted.clip(self.min_propensity, 1)
+            self.propensity_ = fitted.clip(self.min_propensity or _FLOOR * known.mean(), 1)
         else:
             self.propensity_ = column_or_1d(propensity, dtype=np.float64)
             check_consistent_length(x, self.propensity_)
@@ -101,7 +103,7 @@ class DDRLasso(RegressorMixin, BaseEstimator):
         check_model("outcome_model", self.outcome_model)
         check_number("alpha", self.alpha, optional=True)
         check_count("cv", self.cv, least=2)
-        check_number("min_propensity", self.min_propensity, below=1)
+        check_number("min_propensity", self.min_propensity, below=1, optional=True)
         check_number("confidence", self.confidence, below=1)
 
     def _outcomes(self, given: Any) -> np.ndarray:

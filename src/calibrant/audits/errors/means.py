@@ -1,14 +1,16 @@
 """Means over all rows of an outcome in [0, 1] that only some rows show."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from calibrant.audits.errors.nuisance import pseudo_outcomes
 from calibrant.metrics import Estimate
+from calibrant.metrics.bootstrap import TAILS, design_effect, effective_count, student_stretch, unseen_share
 
-_Z = stats.norm.ppf(0.975)
+MOST_UNKNOWN = 0.02
+"""The largest share of rows with no chance of a label at which a mean still gets a value."""
 
 
 @dataclass(frozen=True)
@@ -36,40 +38,47 @@ class Outcome:
         known = self.take(self.labelled)
         if not len(known.seen):
             return Estimate(value=None, low=None, high=None)
-        return _wilson(known.seen.mean(), _variance_of_mean(known.seen, known.groups), len(known.seen))
+        value, low, high = replace(known, propensity=np.ones(len(known.seen)))._mean()
+        return Estimate(value=value, low=low, high=high)
 
     def doubly_robust(self) -> Estimate:
         """The mean of the pseudo-outcomes (AIPW: Robins, Rotnitzky and Zhao 1994).
 
-        Their sample variance is too small whenever no rare, heavily weighted failure happens to be labelled. So
-        it is floored at what the models imply: Var m + mean(φ m(1 − m)/π), with φ the labelled rows' dispersion.
+        Rows with no chance of a label count as 0 at the low end and 1 at the high end (Manski 1989). If they are
+        many, there are only those bounds, and no value.
         """
-        known, m = self.labelled, self.expected.clip(1e-6, 1 - 1e-6)
-        if not known.any():
+        if not self.labelled.any():
             return Estimate(value=None, low=None, high=None)
-        dispersion = min(np.sum((self.seen - m)[known] ** 2) / np.sum((m * (1 - m))[known]), 1)
-        implied = (m.var() + dispersion * np.mean(m * (1 - m) / self.propensity)) / len(m)
-        variance = max(_variance_of_mean(self.pseudo, self.groups), implied)
-        return _wilson(self.pseudo.mean(), variance, effective_rows(self.propensity[known]))
+        unknown = float(np.mean(self.propensity == 0))
+        value, low, high = self.take(self.propensity > 0)._mean()
+        return Estimate(
+            value=value if unknown <= MOST_UNKNOWN else None,
+            low=(1 - unknown) * low,
+            high=(1 - unknown) * high + unknown,
+        )
 
+    @property
+    def effective_groups(self) -> float:
+        return effective_count(np.bincount(self.groups[self.labelled], 1 / self.propensity[self.labelled]))
 
-def effective_rows(propensity: np.ndarray) -> float:
-    """Kish's (Σw)²/Σw² for the weights w = 1/π of the labelled rows."""
-    return float(np.sum(1 / propensity) ** 2 / np.sum(propensity**-2.0))
+    def _mean(self) -> tuple[float, float, float]:
+        """With Clopper and Pearson's interval, for as many trials as give its variance (Korn and Graubard 1998).
 
-
-def _variance_of_mean(values: np.ndarray, groups: np.ndarray) -> float:
-    totals = np.bincount(groups, values - values.mean())
-    return float(totals @ totals) / len(values) ** 2
-
-
-def _wilson(mean: float, variance: float, rows: float) -> Estimate:
-    """Wilson's interval for as many trials as give this variance, or for `rows` if the mean is at an end."""
-    value = float(np.clip(mean, 0, 1))
-    trials = value * (1 - value) / variance if 1e-9 < value < 1 - 1e-9 and variance > 1e-18 else rows
-    pull = _Z**2 / trials
-    centre = (value + pull / 2) / (1 + pull)
-    half = np.sqrt(pull * (value * (1 - value) + pull / 4)) / (1 + pull)
-    return Estimate(
-        value=value, low=min(max(centre - half, 0.0), value), high=max(min(centre + half, 1.0), value)
-    )
+        The sample variance is too small whenever no rare, heavily weighted failure happens to be labelled. So it
+        is floored at what the models imply: Var m + mean(φ m(1 − m)/π), with φ the labelled rows' dispersion.
+        And the interval reaches as far as a kind of row that so few labels could have missed.
+        """
+        known, m, pseudo = self.labelled, self.expected.clip(1e-6, 1 - 1e-6), self.pseudo
+        value, residuals = float(np.clip(pseudo.mean(), 0, 1)), (self.seen - m)[known]
+        alike = design_effect(residuals, self.groups[known])
+        dispersion = min(residuals @ residuals / np.sum((m * (1 - m))[known]), 1)
+        implied = alike * (m.var() + dispersion * np.mean(m * (1 - m) / self.propensity)) / len(m)
+        totals = np.bincount(self.groups, pseudo - pseudo.mean())
+        variance = max(totals @ totals / len(m) ** 2, implied) * student_stretch(self.effective_groups) ** 2
+        unseen = unseen_share(effective_count(1 / self.propensity[known]) / alike)
+        low, high = value * (1 - unseen), value + unseen * (1 - value)
+        if 1e-9 < value < 1 - 1e-9 and variance > 1e-18:
+            hits, misses = np.array([value, 1 - value]) * value * (1 - value) / variance
+            low = min(low, special.betaincinv(hits, misses + 1, TAILS[0]))
+            high = max(high, special.betaincinv(hits + 1, misses, TAILS[1]))
+        return value, float(low), float(high)

@@ -1,0 +1,1 @@
+"""The simulations behind `guarantees.py`, a module for each part of the product."""
