@@ -218,7 +218,7 @@ def test_conll_in_its_usual_forms(tmp_path, tokenizer):
     file.write_bytes(
         b"\xef\xbb\xbf-DOCSTART- -X- O\r\n\r\n" + b'"\tO\r\nal NNP B-per\r\n\t\r\n' * 5 + b"x\tO"
     )
-    assert [found.words for found in read_conll(file)[0]] == [['"', "al"]] * 5 + [["x"]]
+    assert [found.words for found in read_conll(file)] == [['"', "al"]] * 5 + [["x"]]
     sample = Sampler(tokenizer, None, 100, 0).read("ner", file)
     assert {(spell(ids), *ends) for ids, ends in zip(sample.ids, sample.word_ends, strict=True)} == {
         ('" al', 0, 3),

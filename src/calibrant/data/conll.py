@@ -15,8 +15,8 @@ class Tagged:
     tags: list[str]
 
 
-def read_conll(path: Path) -> tuple[list[Tagged], tuple[str, ...]]:
-    """The sentences, and any warnings. The word is the first field of a line, and the tag is the last."""
+def read_conll(path: Path) -> list[Tagged]:
+    """The word is the first field of a line, and the tag is the last."""
     file, sentences = TextFile.at(path), [Tagged([], [])]
     for number, line in enumerate(file.lines(), 1):
         fields = re.split(r"[ \t]+", line.strip(" \t\r\n"))
@@ -30,7 +30,7 @@ def read_conll(path: Path) -> tuple[list[Tagged], tuple[str, ...]]:
                 f"{path}, line {number}: {shown(line.strip())} is not a word and a tag. Give a word, a tab and "
                 "O, B-TYPE or I-TYPE on each line, and a blank line between sentences."
             )
-    return [sentence for sentence in sentences if sentence.words], ()
+    return [sentence for sentence in sentences if sentence.words]
 
 
 def entities(tags: list[str]) -> set[tuple[int, int, str]]:

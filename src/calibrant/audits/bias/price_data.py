@@ -90,8 +90,7 @@ class Sampler:
         return Sample(Path(source).name, [self._opening + ids[row] for row in drawn], labels)
 
     def _tagged(self, source: File) -> Sample:
-        sentences, warnings = read_conll(Path(source).expanduser())
-        self.warnings += warnings
+        sentences = read_conll(Path(source).expanduser())
         spaced = [[" " * (place > 0) + word for place, word in enumerate(found.words)] for found in sentences]
         distinct = list({word for sentence in spaced for word in sentence})
         spelled = dict(zip(distinct, plain_tokens(self._tokenizer, distinct), strict=True))
