@@ -1,7 +1,5 @@
 """How BLoB, SWAG-LoRA and MonteCLoRA train."""
 
-import dataclasses
-import json
 import math
 
 import numpy as np
@@ -17,16 +15,14 @@ import calibrant
 from calibrant import InputError
 from calibrant.models.adapter_posterior import read_posterior
 from calibrant.training import loop
-from calibrant.training.checkpoint import CHECKPOINT, read_checkpoint, write_checkpoint
 from calibrant.training.seeds import seeded
 from calibrant.training.supervised import Order
 from calibrant.training.variants import Blob, Monteclora, blob, swag
 from tests.tiny_models import tiny_module
-from tests.training.samples import logits_of, read_json, rows, weights_of
+from tests.training.samples import logits_of, rows, weights_of
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 CPU = torch.device("cpu")
-NEW_SETTINGS = ("lora_variant", "lora_rank", "lora_blocks", "keep_last")
 
 
 def finetune(model, out, **options):
@@ -76,29 +72,6 @@ def test_a_variant_resumes_exactly_and_saves_its_mean_as_a_plain_adapter(
     assert all(".1." in name and name.endswith(("A.weight", "B.weight")) for name in factors)
     assert {min(t.shape) for t in factors.values()} == {3}
     assert read_posterior(whole / "adapter").variant == variant
-
-
-def test_runs_from_before_the_variants_resume_only_as_what_they_were(backbone, tmp_path, kill):
-    def older(settings):
-        return {name: value for name, value in settings.items() if name not in NEW_SETTINGS}
-
-    def check_refusals(count):
-        for name, value in zip(NEW_SETTINGS[:count], ("blob", 4, 1, True), strict=False):
-            with pytest.raises(InputError, match=f"holds a run with {name.replace('_', ' ')}"):
-                finetune(backbone(), tmp_path, epochs=1, **{name: value})
-
-    kill(lambda: finetune(backbone(), tmp_path, epochs=1), 1)
-    stored = read_checkpoint(tmp_path / CHECKPOINT)
-    write_checkpoint(tmp_path / CHECKPOINT, dataclasses.replace(stored, settings=older(stored.settings)))
-    check_refusals(1)
-    first = finetune(backbone(), tmp_path, epochs=1)
-    record = read_json(tmp_path / "training.json")
-    (tmp_path / "training.json").write_text(json.dumps(record | {"settings": older(record["settings"])}))
-    check_refusals(4)
-    assert (
-        finetune(backbone(), tmp_path, epochs=1).results["seconds"]["train"]
-        == first.results["seconds"]["train"]
-    )
 
 
 def test_keep_last_saves_the_last_weights_though_they_validate_worse(backbone, tmp_path):

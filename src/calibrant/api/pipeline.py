@@ -15,13 +15,14 @@ from calibrant.models import TextInputs, huggingface
 from calibrant.workflows.predict import Deployed
 
 _ROWS_AT_ONCE = 256
-_EXTRAS = ("std", "low", "high", "epistemic", "abstain", "set", "ood_score", "ood")
+_EXTRAS = ("epistemic", "abstain", "set", "ood_score", "ood")
 
 
 def pipeline(predictor: PathLike | Predictor) -> TextClassificationPipeline:
     """A `text-classification` pipeline whose scores are the predictor's probabilities.
 
-    Each result also has the row's `abstain`, `ood` and the like, where the predictor has them.
+    The predicted labels come first. Each result also has the row's `abstain`, `ood` and the like, where the
+    predictor has them, and for a multi-label task its `prediction` and `confidence`.
     """
     opened = opened_predictor(predictor, model=None, adapter=None, member=None, device=None)
     model = opened._service.encoder.model if isinstance(opened._service, Deployed) else None
@@ -75,16 +76,22 @@ class _Calibrated(TextClassificationPipeline):
         return frame.to_dict("records")
 
     def postprocess(self, model_outputs: dict[str, Any], top_k: int | None = 1, as_list: bool = False) -> Any:
-        labels, extras = self._predictor.labels, {k: model_outputs[k] for k in _EXTRAS if k in model_outputs}
-        if self._predictor.task == "regression":
-            keys = ["prediction"] if len(labels) == 1 else [f"prediction_{label}" for label in labels]
+        task, labels, row = self._predictor.task, self._predictor.labels, model_outputs
+        names = (*_EXTRAS, "prediction", "confidence") if task == "multilabel" else _EXTRAS
+        extras = {name: row[name] for name in names if name in row}
+        if task == "regression":
+            ends = [""] if len(labels) == 1 else [f"_{label}" for label in labels]
+            scores = [
+                {"label": label, "score": row["prediction" + end]}
+                | extras
+                | {name: row[name + end] for name in ("std", "low", "high") if name + end in row}
+                for label, end in zip(labels, ends, strict=True)
+            ]
+            chosen = []
         else:
-            keys = [f"p_{label}" for label in labels]
-        scores = [
-            {"label": label, "score": model_outputs[key]} | extras
-            for label, key in zip(labels, keys, strict=True)
-        ]
-        scores.sort(key=lambda found: -found["score"])
+            scores = [{"label": label, "score": row[f"p_{label}"]} | extras for label in labels]
+            chosen = row["prediction"] if task == "multilabel" else [row["prediction"]]
+        scores.sort(key=lambda found: (found["label"] not in chosen, -found["score"]))
         return scores[:top_k] if as_list else scores[0]
 
     def get_iterator(

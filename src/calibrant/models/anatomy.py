@@ -13,6 +13,7 @@ from torch import Tensor
 from calibrant.core.encoded import Inputs, Watcher
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.likelihood import ABSENT
+from calibrant.core.memory import in_halves
 from calibrant.models import dropout
 from calibrant.models.batching import Batch, Rows, TokenRows
 from calibrant.models.head import Head, NoHead, find_head, watching
@@ -59,10 +60,21 @@ class Anatomy:
         """Logits, features and pooled states of a placed batch, still on the device.
 
         `lean` lets `LeanBlocks` stand in, unless a watcher has to see the model's own operations.
+        A batch that runs out of memory is run in parts.
         """
+        if torch.compiler.is_exporting():
+            return self._run(batch, taps, watcher, lean)
+        parts = in_halves(lambda rows: self._run(batch.take(rows), taps, watcher, lean), range(len(batch)))
+        return (
+            parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
+        )
+
+    def _run(
+        self, batch: Batch, taps: Mapping[str, Tap], watcher: Watcher | None, lean: bool
+    ) -> dict[str, Tensor]:
         if watcher is not None:
             with watcher.watching(self._network.module) as variance_of:
-                found = self.run(batch, taps)
+                found = self._run(batch, taps, None, False)
                 return found | {VARIANCE: variance_of(found[LOGITS])}
         with (
             pooling(taps, batch, self._network.output_dtype) as states,
@@ -150,8 +162,9 @@ class Anatomy:
             return True
         # Cut the row short, so that there is room for padding even if it is as long as the model allows.
         length = len(rows.columns["input_ids"][self._mates[0]])
-        padding = min(4, (network.max_length or length + 4) // 2)
-        kept = min(length, (network.max_length or length + padding) - padding)
+        most = min(network.max_length or sys.maxsize, network.family.most_padded)
+        padding = min(4, most // 2)
+        kept = min(length, most - padding)
         row = TokenRows({name: [c[self._mates[0]][:kept]] for name, c in rows.columns.items()}, rows.pad_id)
         taps = self.depths.taps(self.depths.default)
         alone, padded = (self.run(network.place(row.batch([0], extra)), taps) for extra in (0, padding))

@@ -1,5 +1,6 @@
 """Group rows of like length into batches under a budget."""
 
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -37,6 +38,9 @@ class Batch:
         mask = self.tensors.get(MASK)
         return mask if mask is not None and mask.ndim == 2 else None
 
+    def take(self, rows: Sequence[int]) -> "Batch":
+        return Batch({name: tensor[list(rows)] for name, tensor in self.tensors.items()})
+
     def to(self, device: torch.device, dtype: torch.dtype) -> "Batch":
         """A copy on the device, with floats in the model's precision. The model may overwrite it."""
         return Batch(
@@ -63,13 +67,16 @@ class Rows(Protocol):
 class TokenRows:
     """Unpadded token sequences. Batches are padded on the right, which leaves every position id as it is.
 
-    With `pad` false, only rows of one length share a batch.
+    With `pad` false, only rows of one length share a batch, and the same holds for rows longer than
+    `most_padded`. `left` is for a model that needs its padding there.
     """
 
     columns: Mapping[str, Sequence[Sequence[int] | np.ndarray]]
     pad_id: int
     pad: bool = True
     truncated: int = 0
+    most_padded: int = sys.maxsize
+    left: bool = False
 
     def plan(self, budget: int) -> Iterator[list[int]]:
         lengths = [len(ids) for ids in self.columns["input_ids"]]
@@ -79,9 +86,8 @@ class TokenRows:
         longest = 0
         for length, alike in groupby(order, lengths.__getitem__):
             # Rows are padded only to fill a batch that would be too small to run well.
-            if not (
-                self.pad and runs and len(runs[-1]) * longest < budget // 4 and length >= longest * 3 // 4
-            ):
+            may_pad = self.pad and longest <= self.most_padded and length >= longest * 3 // 4
+            if not (may_pad and runs and len(runs[-1]) * longest < budget // 4):
                 runs.append([])
                 longest = length
             runs[-1] += alike
@@ -92,6 +98,7 @@ class TokenRows:
     def batch(self, rows: Sequence[int], extra_padding: int = 0) -> Batch:
         lengths = np.array([len(self.columns["input_ids"][row]) for row in rows])
         real = np.arange(lengths.max() + extra_padding) < lengths[:, None]
+        real = real[:, ::-1].copy() if self.left else real
         arrays = {MASK: real.astype(np.int64)}
         for name, column in self.columns.items():
             arrays[name] = np.full(real.shape, self.pad_id if name == "input_ids" else 0, dtype=np.int64)

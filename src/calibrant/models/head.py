@@ -102,7 +102,7 @@ def _probe(network: Network, layer: nn.Linear, batch: Batch) -> Head | None:
     planted: list[Tensor] = []
     with layer.register_forward_hook(spread):
         logits = network.logits(batch).float()
-    outputs = planted[0].float()
+    outputs = planted[0].float().to(logits.device)
     if outputs.numel() != logits.numel():
         pooled = outputs.ndim == 3 and len(outputs) == len(logits)
         return Head(layer) if pooled and (outputs == logits[:, None]).all(2).any(1).all() else None
@@ -136,8 +136,8 @@ def _pooled_position(outputs: Tensor, logits: Tensor, mask: Tensor | None) -> Te
     """
     rank = torch.arange(1, outputs.shape[1] + 1, device=outputs.device)
     if mask is not None and mask.shape == outputs.shape[:2]:
-        rank = rank + rank[-1] * (mask != 0).long()
-    return ((outputs == logits[:, None]).all(2) * rank).argmax(1)
+        rank = rank + rank[-1] * (mask != 0).to(rank)
+    return ((outputs == logits.to(outputs.device)[:, None]).all(2) * rank).argmax(1)
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

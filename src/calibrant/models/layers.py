@@ -25,10 +25,14 @@ _WEIGHTED = (nn.Linear, nn.RNNBase, nn.Embedding, nn.EmbeddingBag, *_CONVOLUTION
 
 @dataclass(frozen=True)
 class Tap:
-    """A site whose state is averaged over all axes but the rows and `channel_axis`."""
+    """A site whose state is averaged over all axes but the rows and `channel_axis`.
+
+    With `overhangs`, the state goes on beyond the batch's tokens, with padding of the model's own.
+    """
 
     site: Site
     channel_axis: int
+    overhangs: bool = False
 
     @property
     def width(self) -> int:
@@ -42,8 +46,10 @@ class Tap:
         state = state.movedim((self.site.row_axis, self.channel_axis), (0, -1)).to(dtype)
         if state.ndim == 2:
             return state.clone()
+        if state.ndim == 3 and weights is not None and self.overhangs:
+            state = state[:, : weights.shape[2]]
         if state.ndim == 3 and weights is not None and weights.shape[2] == state.shape[1]:
-            return torch.bmm(weights, state)[:, 0]
+            return torch.bmm(weights.to(state.device), state)[:, 0]
         return state.mean(tuple(range(1, state.ndim - 1)))
 
 
@@ -52,6 +58,7 @@ class Depths:
 
     def __init__(self, network: Network, sites: list[Site]) -> None:
         self._model, self._sites = network.name, sites
+        self._overhangs = network.family.pads_itself and network.edition > 1
         usable = [site for site in sites if site.path and site.row_axis is not None and len(site.shape) > 1]
         self._named = {_name(site): site for site in usable}  # of a module's calls, the last
         found = _transformer_blocks(network.module, usable) if network.pretrained else {}
@@ -93,7 +100,7 @@ class Depths:
         else:
             channels_first = rank > 3 and (maker is None or maker.shape[-1] != site.shape[-1])
         axes = [axis for axis in range(rank) if axis != site.row_axis]
-        return Tap(site, axes[0] if channels_first else axes[-1])
+        return Tap(site, axes[0] if channels_first else axes[-1], self._overhangs)
 
 
 @contextmanager

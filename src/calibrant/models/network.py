@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import InputError
+from calibrant.core.memory import is_out_of_memory
 from calibrant.models import batching, huggingface
 from calibrant.models.batching import Batch, Rows, ShapedRows, TokenRows
-from calibrant.models.inputs import TensorInputs, TextInputs
+from calibrant.models.families import Family
+from calibrant.models.inputs import MASK, TensorInputs, TextInputs
 from calibrant.models.options import OptionScorer, PromptTokenizer
+from calibrant.models.plain_text import PlainText
 from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.unmasked import masks_for
 from calibrant.models.weights import float_type, private_copy
 
 
@@ -41,9 +45,20 @@ class Network:
             self.pad_id = huggingface.prepare(self.module)
         else:
             self.pad_id = 0 if tokenizer is None else tokenizer.inner.pad_token_id or 0
+        self.family, self.edition = Family(self.module), 2
         self._parameters = _parameters(self.module)
         self.scorer = OptionScorer(self.module, tokenizer) if isinstance(tokenizer, PromptTokenizer) else None
         """What calls `module`, for multiple choice."""
+
+    def follow_edition(self, edition: int) -> None:
+        """Read rows as they were read for a saved predictor, whose calibration holds for no other way.
+
+        Edition 1 takes special tokens in a text for what they name, pools the padding that Longformer and
+        BigBird add, and leaves BigBird to choose its attention.
+        """
+        self.edition = edition
+        if edition == 1 and self.tokenizer is not None:
+            self.tokenizer.text = PlainText(self.tokenizer.inner, ())
 
     def rows(self, inputs: Inputs, first: int = 0) -> Rows:
         """`first` is the index of the first of these rows in their split, for messages."""
@@ -54,7 +69,7 @@ class Network:
                     f"{self.name} has no tokenizer, so it cannot read texts. {advice} it tensors."
                 )
             columns, truncated = self.tokenizer.encode(inputs, self.max_length)
-            return TokenRows(columns, self.pad_id, self.pads, truncated)
+            return TokenRows(columns, self.pad_id, self.pads, truncated, self.family.most_padded)
         assert isinstance(inputs, TensorInputs)
         if not self.pretrained:
             return ShapedRows(inputs)
@@ -78,6 +93,10 @@ class Network:
             )
         if any(value.ndim != 1 or value.shape != sample[0].shape for value in sample):
             return ShapedRows(inputs)
+        if MASK not in inputs.columns:
+            config, tokenizer = self.module.config.get_text_config(), self.tokenizer and self.tokenizer.inner
+            masks = masks_for(list(inputs.columns["input_ids"]), config, tokenizer, first)
+            inputs = TensorInputs({**inputs.columns, MASK: masks})
         rows = [inputs.unpadded(row) for row in range(len(inputs))]
         for number, row in enumerate(rows, first + 1):
             if not len(row["input_ids"]):
@@ -88,20 +107,26 @@ class Network:
                     f"{self.max_length:,}. Tokenise with truncation, or give texts."
                 )
         columns = {name: [row[name].long().numpy() for row in rows] for name in inputs.columns}
-        return TokenRows(columns, self.pad_id, self.pads)
+        return TokenRows(columns, self.pad_id, self.pads, most_padded=self.family.most_padded)
 
     def place(self, batch: Batch) -> Batch:
         return batch.to(self.device, self.dtype)
 
     def logits(self, batch: Batch, *, differentiable: bool = False) -> Tensor:
         """(rows, outputs) for a placed batch, in the precision of the model."""
+        if self.edition > 1 and batch.mask is not None:
+            self.family.choose_attention(batch.mask.shape[1])
         try:
             mode = torch.enable_grad() if differentiable else _without_gradients()
-            with mode, torch.autocast(self.device.type, enabled=False):
-                output = self._call(batch.tensors)
-        except (InputError, torch.OutOfMemoryError):
-            raise
+            with (
+                mode,
+                torch.autocast(self.device.type, enabled=False),
+                self.family.one_end_token(batch.tensors) as tensors,
+            ):
+                output = self._call(tensors)
         except (RuntimeError, TypeError, ValueError, IndexError, KeyError, AssertionError) as error:
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
             shapes = ", ".join(
                 f"{'' if name.isdigit() else name + ' '}{tuple(tensor.shape)} {str(tensor.dtype)[6:]}"
                 for name, tensor in batch.tensors.items()

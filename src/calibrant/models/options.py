@@ -15,6 +15,8 @@ from calibrant.core.likelihood import ABSENT
 from calibrant.core.prompt import CUE, options_part
 from calibrant.models import huggingface
 from calibrant.models.inputs import TextInputs
+from calibrant.models.long_text import shortened
+from calibrant.models.plain_text import PlainText
 from calibrant.models.tokenizer import Tokenizer
 
 COUNTS = "option_counts"
@@ -64,8 +66,9 @@ class PromptTokenizer(Tokenizer):
 
     def __init__(self, tokenizer: Any, letters: Sequence[str], config: Any) -> None:
         super().__init__(tokenizer)
+        self.text = PlainText.for_prompts(self.inner)
         self.letters, self.causal = tuple(letters), not config.is_encoder_decoder
-        answers = self._plain([f"\n{CUE} {letter}" if self.causal else letter for letter in letters])
+        answers = self.plain([f"\n{CUE} {letter}" if self.causal else letter for letter in letters])
         shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, zip(*answers, strict=False))))
         self.option_ids = [ids[shared] if len(ids) > shared else -1 for ids in answers]
         for letter, token in zip(letters, self.option_ids, strict=True):
@@ -76,7 +79,7 @@ class PromptTokenizer(Tokenizer):
                 )
         self.lead = [] if self.causal else answers[0][:shared]
         self._answer_tokens = len(answers[0]) - shared
-        (bare,), (framed,) = self._plain([CUE]), self._call([CUE], None, None)["input_ids"]
+        (bare,), (framed,) = self.plain([CUE]), self._call([CUE], None, None)["input_ids"]
         start = next(i for i in range(len(framed)) if framed[i : i + len(bare)] == bare)
         self._opening, self._closing = framed[:start], [] if self.causal else framed[start + len(bare) :]
 
@@ -86,7 +89,10 @@ class PromptTokenizer(Tokenizer):
 
     def encode(self, inputs: TextInputs, max_length: int | None) -> tuple[dict[str, list[list[int]]], int]:
         """A prompt that is too long loses its start. `COUNTS` repeats a row's number of options at each token."""
-        bodies, room = self._bodies(inputs.texts), self._room(max_length)
+        prompts, room = inputs.texts, self._room(max_length)
+        if max_length is not None:
+            prompts = [shortened(prompt, max_length + 1, self._ids, "left") for prompt in prompts]
+        bodies = self._bodies(prompts)
         long = [row for row, body in enumerate(bodies) if room is not None and len(body) > room]
         self.check_room(inputs.take(long), max_length)
         for row in long:
@@ -103,11 +109,13 @@ class PromptTokenizer(Tokenizer):
         if max_length is None:
             return
         parts = [options_part(text, self.letters)[0] for text in inputs.texts]
-        for row, body in enumerate(self._bodies(parts)):
+        cut = [shortened(part, max_length + 1, self._ids, "left") for part in parts]
+        for row, body in enumerate(self._bodies(cut)):
             if (needed := len(self._opening) + len(body) + len(self._closing)) > max_length:
+                over = "" if cut[row] == parts[row] else "over "
                 place = where(row) if where else f"The question {inputs.texts[row][:40]!r}"
                 raise InputError(
-                    f"{place}: the options alone take {needed:,} tokens, but the limit is {max_length:,}. "
+                    f"{place}: the options alone take {over}{needed:,} tokens, but the limit is {max_length:,}. "
                     "Raise --max-length, or shorten them."
                 )
 
@@ -116,12 +124,9 @@ class PromptTokenizer(Tokenizer):
 
     def _bodies(self, prompts: list[str]) -> list[list[int]]:
         if not self.causal:
-            return self._plain(prompts)
-        answered = self._plain([f"{prompt} {self.letters[0]}" for prompt in prompts])
+            return self.plain(prompts)
+        answered = self.plain([f"{prompt} {self.letters[0]}" for prompt in prompts])
         return [ids[: -self._answer_tokens] for ids in answered]
-
-    def _plain(self, texts: list[str]) -> list[list[int]]:
-        return self._call(texts, None, None, special=False)["input_ids"] if texts else []
 
 
 class Scored(NamedTuple):
@@ -151,11 +156,11 @@ class OptionScorer(nn.Module):
             last = torch.full_like(last, len(self._lead) - 1)
 
         def keep_last(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            return args[0][rows, last][:, None]
+            return args[0][rows.to(args[0].device), last.to(args[0].device)][:, None]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(keep_last, prepend=True):
             output = self.model(input_ids=input_ids, attention_mask=attention_mask, use_cache=False, **given)
         logits = output.logits[:, 0, self.option_ids]
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        absent = torch.arange(logits.shape[1], device=logits.device) >= option_counts[:, :1]
+        absent = torch.arange(logits.shape[1], device=logits.device) >= option_counts[:, :1].to(logits.device)
         return Scored(logits.masked_fill(absent, ABSENT))

@@ -39,7 +39,7 @@ class MeanPooled(PreTrainedModel):
         types = {} if token_type_ids is None else {"token_type_ids": token_type_ids}
         states = self.backbone(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
         wide = widened(states)  # In half precision, the sum of GPT-2's states overflows.
-        real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0).to(wide.dtype)
+        real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0).to(wide)
         mean = (wide * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
         return SequenceClassifierOutput(logits=self._outputs(mean, states.dtype))
 

@@ -1,10 +1,12 @@
 """The processes that `accelerate launch` or `torchrun` started, or the only one."""
 
 import atexit
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from functools import cache
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -34,22 +36,21 @@ class Processes:
     def total(self, values: Tensor) -> Tensor:
         """The sum over processes, on the CPU."""
         if self.count > 1:
-            values = values.to(self.device, copy=True)
-            torch.distributed.all_reduce(values)
+            values = values.to("cpu", copy=True)
+            torch.distributed.all_reduce(values, group=_patient_group(torch.distributed.group.WORLD))
         return values.cpu()
 
     def gather(self, work: Callable[[], T]) -> list[T]:
         """What `work` returns in each process, by rank. Bad input that one of them meets stops them all."""
         if self.count == 1:
             return [work()]
-        from accelerate.utils import gather_object
-
         outcome: T | InputError
         try:
             outcome = work()
         except InputError as error:
             outcome = error
-        outcomes: list[T] = gather_object([outcome])
+        outcomes: list[Any] = [None] * self.count
+        torch.distributed.all_gather_object(outcomes, outcome, _patient_group(torch.distributed.group.WORLD))
         for other in outcomes:
             if isinstance(other, InputError):
                 raise other
@@ -73,16 +74,24 @@ def launched(device: str | None = None) -> Processes:
         raise InputError(
             f"The launcher gives each process a device, so {device} cannot be chosen. Leave it out."
         )
-    from accelerate import PartialState
-
+    own = torch.device("cpu")
+    if device != "cpu" and torch.cuda.is_available():
+        own = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+        torch.cuda.set_device(own)
     if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("gloo" if own.type == "cpu" else "nccl", timeout=_PATIENCE)
         _group_is_ours = True
         atexit.register(_leave)
-    cpu = device == "cpu" or not torch.cuda.is_available()
-    # Accelerate would take MPI if torch was built with it, and each process would then find itself alone.
-    state = PartialState(cpu=cpu, backend="gloo" if cpu else None, timeout=_PATIENCE)
-    own = torch.device("cpu") if state.device.type == "cpu" else state.device
-    return Processes(state.process_index, state.num_processes, own)
+    _patient_group(
+        torch.distributed.group.WORLD
+    )  # Making it waits for all, so it is made before any long work.
+    return Processes(torch.distributed.get_rank(), torch.distributed.get_world_size(), own)
+
+
+@cache
+def _patient_group(_world: Any) -> Any:
+    """Where the processes wait for each other. A script's own NCCL group would give up after ten minutes."""
+    return torch.distributed.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 def sharing(device: str | None = None) -> Processes:
@@ -95,5 +104,6 @@ def sharing(device: str | None = None) -> Processes:
 
 
 def _leave() -> None:
+    _patient_group.cache_clear()
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()

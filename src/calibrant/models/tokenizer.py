@@ -9,6 +9,8 @@ from typing import Any
 
 from calibrant.core.errors import InputError
 from calibrant.models.inputs import MASK, TextInputs
+from calibrant.models.long_text import portions, shortened, shortened_pair
+from calibrant.models.plain_text import PlainText
 from calibrant.models.writing import as_os_error
 
 _PROBES = ["The quick brown Fox, isn't it?", "  naïve CAFÉ\tＡ 12.50\n中文 🙂 ", "unbelievably"]
@@ -23,6 +25,7 @@ class Tokenizer:
                 f"tokenizer= is a {type(tokenizer).__name__}. Give a transformers tokenizer or its folder."
             )
         self.inner = copy.deepcopy(tokenizer)
+        self.text = PlainText.for_classifier(self.inner)
 
     @property
     def limit(self) -> int | None:
@@ -32,7 +35,9 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         """A hash of the vocabulary and of what some probe texts become, whatever class or file holds them."""
-        probes = [self._call(_PROBES, pairs, None)["input_ids"] for pairs in (None, _PROBES[::-1])]
+        probes = [
+            _run(self.inner, _PROBES, pairs, None, True)["input_ids"] for pairs in (None, _PROBES[::-1])
+        ]
         return hashlib.sha256(
             json.dumps([sorted(self.inner.get_vocab().items()), probes]).encode()
         ).hexdigest()
@@ -48,6 +53,7 @@ class Tokenizer:
             self.fingerprint,
             hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest(),
             options,
+            self.text.special,
         ]
 
     def encode(self, inputs: TextInputs, max_length: int | None) -> tuple[dict[str, list[list[int]]], int]:
@@ -57,23 +63,52 @@ class Tokenizer:
             raise InputError(
                 f"max_length {max_length} leaves no room beside the {special} special tokens. Raise it."
             )
+        if max_length is not None:
+            inputs = self._shortened(inputs, max_length + 1)
         columns = self._call(inputs.texts, inputs.pairs, max_length)
         ids = columns["input_ids"]
         for row in (row for row, tokens in enumerate(ids) if not tokens):
             for name, column in columns.items():
-                column[row] = [self._blank() if name == "input_ids" else 0]
+                column[row] = [self.blank() if name == "input_ids" else 0]
         full = inputs.take([row for row, tokens in enumerate(ids) if len(tokens) == max_length])
         if max_length is None or not len(full):
             return columns, 0
         longer = self._call(full.texts, full.pairs, max_length + 1)["input_ids"]
         return columns, sum(len(tokens) > max_length for tokens in longer)
 
+    def plain(self, texts: list[str]) -> list[list[int]]:
+        """The tokens of whole texts, with no special ones around them."""
+        return self._call(texts, None, None, special=False)["input_ids"] if texts else []
+
+    def _ids(self, text: str) -> list[int]:
+        return self.plain([text])[0]
+
+    def _shortened(self, inputs: TextInputs, count: int) -> TextInputs:
+        side = self.inner.truncation_side
+        if inputs.pairs is None:
+            return TextInputs([shortened(text, count, self._ids, side) for text in inputs.texts])
+        rows = [
+            shortened_pair(*row, count, self._ids, side)
+            for row in zip(inputs.texts, inputs.pairs, strict=True)
+        ]
+        return TextInputs([row[0] for row in rows], [row[1] for row in rows])
+
+    def standalone(self, max_length: int | None) -> str | None:
+        """JSON for the `tokenizers` library that cuts and pads as `encode` does. None if it cannot hold this one."""
+        if not hasattr(self.inner, "backend_tokenizer"):
+            return None
+        backend = self.text.backend()
+        backend.enable_padding()
+        if max_length is not None:
+            backend.enable_truncation(max_length, direction=self.inner.truncation_side)
+        return backend.to_str()
+
     def save(self, folder: Path) -> None:
         self._call([""], None, None)  # clears the truncation that the last call set
         with as_os_error(folder):
             self.inner.save_pretrained(folder)
 
-    def _blank(self) -> int:
+    def blank(self) -> int:
         """The token that stands for a text with no tokens, which no model can run."""
         known = (self.inner.bos_token_id, self.inner.eos_token_id, self.inner.unk_token_id)
         return next((token for token in known if token is not None), 0)
@@ -81,17 +116,35 @@ class Tokenizer:
     def _call(
         self, texts: list[str], pairs: list[str] | None, max_length: int | None, *, special: bool = True
     ) -> dict[str, list[list[int]]]:
-        encoded = self.inner(
-            _encodable(texts),
-            None if pairs is None else _encodable(pairs),
-            truncation=max_length is not None,
-            max_length=max_length,
-            add_special_tokens=special,
-            padding=False,
-            return_attention_mask=False,
-            verbose=False,
-        )
-        return {name: column for name, column in encoded.items() if name != MASK}
+        rows = list(zip(texts) if pairs is None else zip(texts, pairs, strict=True))
+        columns: dict[str, list[list[int]]] = {}
+        for span in portions([sum(map(len, row)) for row in rows]):
+            for name, column in _run(
+                self.inner, texts[span], pairs and pairs[span], max_length, special
+            ).items():
+                columns.setdefault(name, []).extend(column)
+        for index, row in enumerate(rows):
+            if self.text.holds_special(*row):
+                spelled = _run(self.text.speller, [row[0]], list(row[1:]) or None, max_length, special)
+                for name, (tokens,) in spelled.items():
+                    columns[name][index] = tokens
+        return columns
+
+
+def _run(
+    tokenizer: Any, texts: list[str], pairs: list[str] | None, max_length: int | None, special: bool
+) -> dict[str, list[list[int]]]:
+    encoded = tokenizer(
+        _encodable(texts),
+        None if pairs is None else _encodable(pairs),
+        truncation=max_length is not None,
+        max_length=max_length,
+        add_special_tokens=special,
+        padding=False,
+        return_attention_mask=False,
+        verbose=False,
+    )
+    return {name: column for name, column in encoded.items() if name != MASK}
 
 
 def _encodable(texts: list[str]) -> list[str]:

@@ -14,7 +14,7 @@ from calibrant.core.errors import InputError, missing_extra
 
 Tensors = Mapping[str, Tensor]
 TOLERANCE = 1e-4
-_MOST_BYTES = 2**31 - 2**24  # of one protocol buffer
+_MOST_BYTES = 2**31 - 2**24  # of one protocol buffer, less room for the nodes
 
 
 def check_installed() -> None:
@@ -41,11 +41,6 @@ def graph_of(
     metadata: Mapping[str, str],
 ) -> bytes:
     """`module` holds the weights that `function` uses. `axes` names the leading axes, whose sizes may vary."""
-    size = 0 if module is None else sum(weight.nbytes for weight in module.parameters())
-    if size > _MOST_BYTES:
-        raise InputError(
-            f"The model has {size / 2**30:.1f} GiB of weights, and one ONNX file holds 2. Use a smaller one."
-        )
     outputs = list(function(example))  # This also fills any cached constants with real values.
     varying = dict.fromkeys(range(len(axes)), torch.export.Dim.DYNAMIC)
     try:
@@ -65,6 +60,14 @@ def graph_of(
             f"The predictor cannot be written as a graph: {reason}. Serve it from Python."
         ) from error
     assert program is not None
+    # The graph may hold a tied weight twice, and it has the buffers and the predictor's tensors too.
+    constants = (value.const_value for value in program.model.graph.initializers.values())
+    size = sum(tensor.nbytes for tensor in constants if tensor is not None)
+    if (size := size + sum(len(text.encode()) for text in metadata.values())) > _MOST_BYTES:
+        raise InputError(
+            f"The graph takes {size / 2**30:.2f} GiB, and one ONNX file holds {_MOST_BYTES / 2**30:.2f}. Use a "
+            "smaller model, or serve the predictor from Python."
+        )
     for value in program.model.graph.inputs:
         for axis, name in enumerate(axes):
             value.shape[axis] = name  # type: ignore[index]

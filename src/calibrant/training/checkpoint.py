@@ -15,8 +15,6 @@ from calibrant.training.staging import staged
 
 FORMAT = 1
 CHECKPOINT = "checkpoint.safetensors"
-_ONCE_FIXED = {"lora_variant": None, "lora_rank": 8, "lora_blocks": None, "keep_last": False}
-"""Settings that older runs do not record, with the values that those runs had."""
 
 
 @dataclass
@@ -82,7 +80,6 @@ def check_format(path: Path, found: int, newest: int) -> None:
 
 def check_same_run(folder: Path, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Refuse to go on with a run that was started differently. A setting that it lacks is not compared."""
-    stored = {**_ONCE_FIXED, **stored}
     for name, value in json.loads(json.dumps(settings)).items():
         if stored.get(name, value) != value:
             what, digest = name.removesuffix("_hash").replace("_", " "), name.endswith("_hash")

@@ -1,6 +1,7 @@
 """HellaSwag in completion style: a causal model picks the ending that it finds likeliest."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.data.hellaswag import Item
 from calibrant.models.huggingface import position_limit
+from calibrant.models.long_text import shortened
+from calibrant.models.plain_text import PlainText
 from calibrant.training.machine import Machine
 from calibrant.training.seeds import generator
 
@@ -28,8 +31,9 @@ def count_right(
     """Items answered rightly by the endings' summed log-probability, and by its mean over their tokens."""
     processes, right = machine.processes, torch.zeros(2, dtype=torch.int64)
     own, limit = items[processes.rank :: processes.count], position_limit(model)
+    text = PlainText.for_prompts(tokenizer)
     for done, item in enumerate(own, 1):
-        context, endings = tokenise(tokenizer, item, limit)
+        context, endings = tokenise(text.tokenizer_for(item.context, *item.endings), item, limit)
         with machine.autocast():
             losses = ending_losses(model, context, endings, machine.device).cpu()
         lengths = torch.tensor([len(ending) for ending in endings])
@@ -45,6 +49,8 @@ def tokenise(tokenizer: Any, item: Item, limit: int | None) -> tuple[list[int], 
     def ids(text: str) -> list[int]:
         return tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
+    if limit is not None:
+        item = replace(item, context=shortened(item.context, limit + 1, ids, "left"))
     context = ids(item.context)
     endings = []
     for ending in item.endings:

@@ -1,7 +1,7 @@
 """A backbone with a new head, set up to learn quickly, and put back in plain form to be saved."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
 from calibrant.models import huggingface
 from calibrant.models.batching import CPU_TOKENS, TokenRows
+from calibrant.models.families import Family
 from calibrant.models.head import watching
 
 ADAPTER = "adapter"
@@ -44,10 +45,22 @@ class Learner:
         self._config = classifier.config.get_text_config()
         self._own = {name: getattr(self._config, name, None) for name in ("pad_token_id", "use_cache")}
         self.pad_id = huggingface.prepare(classifier)
+        self._family = Family(classifier)
         self._target_scale: tuple[Tensor, Tensor] | None = None
         self._state_scale: tuple[Tensor, Tensor] | None = None
         if scorer is None:
             self._start_at_base_rates(task, targets)
+
+    def rows(self, columns: Mapping[str, Sequence[Sequence[int]]], truncated: int) -> TokenRows:
+        """Tokenised rows, to be padded as this model needs."""
+        family = self._family
+        return TokenRows(columns, self.pad_id, True, truncated, family.most_padded, family.pads_left)
+
+    def run(self, module: nn.Module, rows: TokenRows, items: Sequence[int], device: torch.device) -> Any:
+        """The output of `module`, which is `self.module` or a wrapper of it."""
+        batch = rows.batch(items).to(device, torch.float32)
+        self._family.choose_attention(batch.tensors["input_ids"].shape[1])
+        return module(**batch.tensors)
 
     def _linears(self) -> list[nn.Linear]:
         """The head's linear layers. With LoRA, the copies that are trained."""
@@ -125,7 +138,7 @@ class Learner:
         self.module.to(device).eval()
         with watching(first) as seen:
             for chosen in rows.plan(CPU_TOKENS):
-                self.module(**rows.batch(chosen).to(device, torch.float32).tensors)
+                self.run(self.module, rows, chosen, device)
                 states.append(seen[0])
         spread, centre = torch.std_mean(torch.cat(states), 0, correction=0)
         spread = spread.clamp_min(spread.median() / 4) if spread.median() > 1e-4 else torch.ones_like(spread)

@@ -124,8 +124,7 @@ class Supervised:
         self, module: nn.Module, split: Labelled, items: Sequence[int]
     ) -> tuple[Tensor, Tensor, Tensor | float]:
         """Logits and dense targets, both (rows, width), and any penalty."""
-        batch = split.rows.batch(items).to(self._machine.device, torch.float32)
-        output = module(**batch.tensors)
+        output = self._learner.run(module, split.rows, items, self._machine.device)
         logits = output.logits.float()
         if self._task.kind == "binary":
             logits = logits[:, 1:] - logits[:, :1]

@@ -18,6 +18,7 @@ from calibrant.storage.onnx import Tensors, check_graph, graph_of
 from calibrant.workflows.predict import Deployed
 
 GRAPH_FORMAT = 1
+_NO_LIMIT = 2**31 - 1
 _TEXTS = [
     "Is it ready?",
     "No.",
@@ -31,9 +32,8 @@ def onnx_graph(deployed: Deployed, example: Any) -> bytes:
     """Traced on some rows, and checked against the predictor on another number of rows."""
     package, model = deployed.package, deployed.encoder.model
     _check_exportable(deployed)
-    metadata = {"calibrant_format": GRAPH_FORMAT, "task": package.task.name, "labels": package.task.labels}
-    metadata |= {"method": package.method, "max_length": None if model is None else model.max_length}
-    texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in metadata.items()}
+    metadata = {"calibrant_format": str(GRAPH_FORMAT), "task": package.task.name, "method": package.method}
+    metadata["labels"] = json.dumps(package.task.labels)
 
     def outputs(encoded: Encoded) -> Tensors:
         return _outputs(deployed, replace(encoded, logits=deployed.encoder.narrow(encoded.logits)))
@@ -41,7 +41,7 @@ def onnx_graph(deployed: Deployed, example: Any) -> bytes:
     if model is None:
         logits = torch.randn(5, package.task.width, generator=torch.Generator().manual_seed(0))
         graph = graph_of(
-            lambda x: outputs(Encoded(x["logits"])), None, {"logits": logits[:3]}, ("rows",), texts
+            lambda x: outputs(Encoded(x["logits"])), None, {"logits": logits[:3]}, ("rows",), metadata
         )
         check_graph(graph, {"logits": logits}, outputs(Encoded(logits)))
         return graph
@@ -53,12 +53,14 @@ def onnx_graph(deployed: Deployed, example: Any) -> bytes:
             raise InputError("Only a float32 model on the CPU can be exported. Fit or load it as one.")
         if (padded := isinstance(rows, TokenRows)) and not network.pads:
             raise InputError(f"Padding changes the outputs of {model.name}, so it cannot be exported.")
+        if padded:
+            metadata |= _about_tokens(network)
         prepare = _padded_as_fitted(network) if padded else _as_given
         axes = ("rows", "tokens") if padded else ("rows",)
         traced, others = (
             network.place(rows.batch(chosen)).tensors for chosen in ([0, 1], range(len(sample)))
         )
-        graph = graph_of(lambda x: outputs(run(prepare(x))), network.module, _named(traced), axes, texts)
+        graph = graph_of(lambda x: outputs(run(prepare(x))), network.module, _named(traced), axes, metadata)
         expected = outputs(model.encode(sample, layers=deployed.layers, cache=False).encoded)
     check_graph(graph, _named(others), expected)
     return graph
@@ -78,6 +80,17 @@ def _check_exportable(deployed: Deployed) -> None:
     detector = package.policy.detector
     if detector is not None and {"irw", "median"} & set(detector.name.split("-")):
         raise InputError(f"The detector {detector.name} has no graph. Fit again with another --detector.")
+
+
+def _about_tokens(network: Network) -> dict[str, str]:
+    about, most = {"max_length": str(network.max_length or _NO_LIMIT)}, network.family.most_padded
+    if (network.max_length or _NO_LIMIT) > most:
+        raise InputError(
+            f"{network.name} computes a batch of over {most:,} tokens in another way, so a row would depend on "
+            f"its batch. Fit again with --max-length {most}, or serve it from Python."
+        )
+    rules = network.tokenizer and network.tokenizer.standalone(network.max_length)
+    return about | {"tokenizer": rules} if rules else about
 
 
 def _sample(model: Model, example: Any, *, pairs: bool) -> Inputs:
@@ -109,7 +122,11 @@ def _padded_as_fitted(network: Network) -> Callable[[Tensors], Batch]:
         places = torch.arange(tensors[MASK].shape[1]) + leading
         places = torch.where(places < places.shape[1], places, places - places.shape[1])
         moved = {name: tensor.gather(1, places) for name, tensor in tensors.items()}
-        return Batch(moved | {"input_ids": moved["input_ids"].masked_fill(moved[MASK] == 0, network.pad_id)})
+        ids, mask = moved["input_ids"].masked_fill(moved[MASK] == 0, network.pad_id), moved[MASK]
+        if network.tokenizer is not None:
+            blank = (mask.sum(1, keepdim=True) == 0) & (torch.arange(mask.shape[1]) == 0)
+            ids, mask = ids.masked_fill(blank, network.tokenizer.blank()), mask.masked_fill(blank, 1)
+        return Batch(moved | {"input_ids": ids, MASK: mask})
 
     return prepare
 
@@ -135,6 +152,7 @@ def _outputs(deployed: Deployed, encoded: Encoded) -> dict[str, Tensor]:
         "set": decisions.sets,
         "ood_score": decisions.ood_score,
         "ood": decisions.ood,
+        "confidence": decisions.confidence,
     }
     return {
         name: part.float() if part.is_floating_point() else part

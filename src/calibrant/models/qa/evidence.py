@@ -7,6 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic, Protocol, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from calibrant.core.records import Record
 from calibrant.data.qa_judges import Question
+from calibrant.models.plain_text import PlainText
 
 CANDIDATES = 8
 IMPOSSIBLE = -60.0  # a log probability that stands in for −∞, so that means and variances stay finite
@@ -86,6 +88,13 @@ class Reader(ABC, Generic[P]):
 
     tokenizer: Any
     reading: Reading
+
+    @cached_property
+    def _text(self) -> PlainText:
+        return PlainText.for_prompts(self.tokenizer)
+
+    def _ids(self, text: str) -> list[int]:
+        return self._text.tokenizer_for(text)(text, add_special_tokens=False, verbose=False)["input_ids"]
 
     @abstractmethod
     def prompt(self, question: Question) -> P: ...

@@ -16,6 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from calibrant.core.errors import InputError
 from calibrant.data.qa_judges import Question, word_f1, words
+from calibrant.models.families import Family
+from calibrant.models.long_text import shortened
 from calibrant.models.qa.evidence import (
     Answer,
     Reader,
@@ -51,7 +53,8 @@ class Windows:
 
 class ExtractiveReader(Reader[Windows]):
     def prompt(self, question: Question) -> Windows:
-        encoded = self.tokenizer(question.text, question.context, return_offsets_mapping=True, verbose=False)
+        texts = shortened(question.text, self.reading.max_length, self._ids), question.context
+        encoded = self._text.tokenizer_for(*texts)(*texts, return_offsets_mapping=True, verbose=False)
         sides = encoded.sequence_ids()
         asked, passage = ([at for at, side in enumerate(sides) if side == wanted] for wanted in (0, 1))
         if not passage:
@@ -116,6 +119,10 @@ class ExtractiveReader(Reader[Windows]):
 
     def _run(self, model: Any, prompts: Sequence[Windows]) -> list[tuple[Tensor, Tensor]]:
         """Each passage's logits, (positions, 2), and states, (depths, positions, size)."""
+        family, longest = Family(model), max(prompt.inputs["input_ids"].shape[1] for prompt in prompts)
+        if len(prompts) > 1 and longest > family.most_padded:
+            return [self._run(model, [prompt])[0] for prompt in prompts]
+        family.choose_attention(longest)
         padding = {"input_ids": self.tokenizer.pad_token_id or 0}
         batch = {
             name: pad_sequence(

@@ -18,9 +18,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from calibrant.core.errors import InputError
 from calibrant.data.qa_judges import Question, holds, words
+from calibrant.models.families import Family
+from calibrant.models.long_text import CHARACTERS_AT_ONCE, token_count
 from calibrant.models.qa.evidence import Answer, Reader, Steps, Trace, compact, condense, kept_depths, rivals
 
 _NULL = "unanswerable"
+_BREAK = "\ufdd0"  # never a character of a text, by Unicode's promise
 _FIELDS = re.compile(r"\{(question|context)\}")
 
 
@@ -53,19 +56,49 @@ class GenerativeReader(Reader[Prompt]):
 
     def prompt(self, question: Question) -> Prompt:
         """The question's tokens. A passage that does not fit loses its end."""
-        context, ids = question.context, self._encode(question, question.context)
-        while len(ids) > self.reading.max_length and context:
-            context = context[: len(context) * self.reading.max_length // len(ids)]
-            ids = self._encode(question, context)
-        if len(ids) > self.reading.max_length:
+        context, limit = question.context, self.reading.max_length
+        while (size := self._size(question, context)) > limit and context:
+            context = context[: len(context) * limit // size]
+        if size > limit:
             raise InputError(
-                f"The question {question.text[:60]!r} takes {len(ids):,} tokens with its prompt, but the "
-                f"limit is {self.reading.max_length:,}. Shorten it, or raise --max-length."
+                f"The question {question.text[:60]!r} takes {size:,} tokens with its prompt, but the "
+                f"limit is {limit:,}. Shorten it, or raise --max-length."
             )
-        return Prompt(torch.tensor(ids), context != question.context)
+        return Prompt(torch.tensor(self._encode(question, context)), context != question.context)
+
+    def _size(self, question: Question, context: str) -> int:
+        if len(question.text) + len(context) <= CHARACTERS_AT_ONCE:
+            return len(self._encode(question, context))
+        around = 0 if self._chat else self.tokenizer.num_special_tokens_to_add()
+        return around + token_count(self._render(question, context), self._rendered_ids)
 
     def _encode(self, question: Question, context: str) -> list[int]:
-        values = {"question": question.text, "context": context}
+        text = self._render(question, context)
+        if _BREAK not in text:
+            return self.tokenizer(text, add_special_tokens=not self._chat, verbose=False)["input_ids"]
+        framed = self.tokenizer("a", add_special_tokens=not self._chat, return_special_tokens_mask=True)
+        start, size = framed["special_tokens_mask"].index(0), framed["special_tokens_mask"].count(0)
+        return [*framed["input_ids"][:start], *self._rendered_ids(text), *framed["input_ids"][start + size :]]
+
+    def _rendered_ids(self, text: str) -> list[int]:
+        """The templates' special tokens count as such, and the broken ones of the question and passage do not."""
+        ids: list[int] = []
+        for index, part in enumerate(self._text.pattern.split(text)):
+            special = index % 2
+            ids += (
+                self.tokenizer.convert_tokens_to_ids([part])
+                if special
+                else self._ids(part.replace(_BREAK, ""))
+            )
+        return ids
+
+    def _broken(self, value: str) -> str:
+        if not self._text.holds_special(value):
+            return value
+        return self._text.pattern.sub(lambda token: _BREAK.join(token[0]), value) + _BREAK
+
+    def _render(self, question: Question, context: str) -> str:
+        values = {"question": self._broken(question.text), "context": self._broken(context)}
         template = self.reading.prompt or self._default_template(bool(question.context))
         text = _FIELDS.sub(lambda field: values[field[1]], template)
         if self._chat:
@@ -78,7 +111,7 @@ class GenerativeReader(Reader[Prompt]):
                 date_string="1 Jan 2025",
                 enable_thinking=False,
             )
-        return self.tokenizer(text, add_special_tokens=not self._chat, verbose=False)["input_ids"]
+        return text
 
     def _default_template(self, has_context: bool) -> str:
         task = "Answer in one short sentence."
@@ -91,6 +124,10 @@ class GenerativeReader(Reader[Prompt]):
     def read(self, model: Any, prompts: Sequence[Prompt]) -> list[Trace]:
         from transformers import GenerationConfig  # Slow, and a classifier does not need it.
 
+        family, longest = Family(model), max(prompt.size for prompt in prompts)
+        if len(prompts) > 1 and longest + self.reading.max_new_tokens > family.most_padded:
+            return [self.read(model, [prompt])[0] for prompt in prompts]
+        family.choose_attention(longest)
         stops = self._stops(model)
         pad = self.tokenizer.pad_token_id or 0
         side = "left" if self._causal else "right"
@@ -161,6 +198,7 @@ class GenerativeReader(Reader[Prompt]):
             forced = torch.cat([torch.tensor([start]), choices[:-1]])
             inputs = {"input_ids": prompt.ids, "decoder_input_ids": forced}
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+        Family(model).choose_attention(len(inputs["input_ids"]))
         can_skip = "logits_to_keep" in inspect.signature(model.forward).parameters
         output = model(
             **{name: ids[None].to(model.device) for name, ids in inputs.items()},
