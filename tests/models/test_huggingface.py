@@ -75,7 +75,10 @@ def test_an_end_token_inside_the_text_is_not_taken_for_padding(family, pad):
         ["good<|end|>or not", "good<|end|>or so", "good stuff<|end|>", "good stuff[CLS]", "very good!!!"]
     )
     model = open_model(module, tokenizer=tokenizer)
-    encoded = model.encode(texts).encoded
+    spelled = one_by_one(module, tiny_tokenizer(family), texts, split_special_tokens=True)
+    close(model.encode(texts).encoded.logits, logits_of(spelled))
+    tokenizer.pad_token = tokenizer.eos_token
+    encoded = model.encode(rows(tokenizer(texts.texts, padding=True, return_tensors="pt"))).encoded
     close(encoded.logits, logits_of(one_by_one(module, tokenizer, texts)))
     close(encoded.design() @ model.head.T, encoded.logits)
     assert not torch.allclose(encoded.logits[0], encoded.logits[1])

@@ -1,6 +1,8 @@
 """Graphs run by ONNX Runtime alone, against `predict`."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -11,9 +13,10 @@ import transformers
 
 import calibrant
 from calibrant.cli import main
-from calibrant.storage.onnx import check_graph
+from calibrant.storage.onnx import check_graph, graph_of
 from tests.storage.format_cases import CASES, FIXTURES, members, network, rows
-from tests.tiny_models import tiny_classifier
+from tests.models.test_families import SETTINGS, family_module
+from tests.tiny_models import tiny_classifier, tiny_tokenizer
 
 REFUSED = {"mc-dropout-full": "more of a model", "deep-ensemble": "more of a model", "variational": "irw"}
 EXPORTED = ["stack", "stack-regression", "laplace-full", "sghmc", "beta"]
@@ -31,7 +34,7 @@ def assert_reproduces(path, inputs, predictor, frame):
         zip((output.name for output in session.get_outputs()), session.run(None, inputs), strict=True)
     )
     labels = np.array(json.loads(session.get_modelmeta().custom_metadata_map["labels"]))
-    assert {"abstain", "ood", "set", "low"} & set(frame) <= set(found)
+    assert {"abstain", "ood", "set", "low", "confidence"} & set(frame) <= set(found)
     for name, values in found.items():
         if name == "probabilities":
             np.testing.assert_allclose(values, frame[[f"p_{label}" for label in labels]], atol=1e-4)
@@ -63,13 +66,65 @@ def test_a_text_model_is_reproduced_with_padding_on_either_side(family, tmp_path
         main(["export", str(tmp_path / "saved"), "--onnx", str(graph)])
     assert b"calibrant/workflows" not in graph.read_bytes()
     tokenizer, texts = (
-        transformers.AutoTokenizer.from_pretrained(model),
-        ["a", "new words, and many more<|end|>", "b c"],
+        transformers.AutoTokenizer.from_pretrained(model, split_special_tokens=True),
+        ["", "a", "new words, and many more<|end|>", "b c"],
     )
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     for side in ("left", "right"):
         inputs = tokenizer(texts, padding=True, padding_side=side, return_tensors="np")
         assert_reproduces(graph, dict(inputs), predictor, predictor.predict(texts))
+
+
+def by_the_manual(graph, texts):
+    """The inputs that the manual's recipe makes of these texts."""
+    manual = (Path(__file__).parents[2] / "docs" / "deploying.md").read_text(encoding="utf-8")
+    code = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0]
+    names = {"graph": graph, "texts": texts}
+    exec(code.replace('"triage.onnx"', "graph").replace('["My card never arrived"]', "texts"), names)
+    return names["tokens"], names["about"]
+
+
+def test_end_tokens_in_a_text_or_its_ids_touch_no_other_row(tmp_path):
+    """T5 has no limit on its length, and pools its last end token."""
+    module, graph = family_module("t5"), tmp_path / "graph.onnx"
+    del module.config.max_position_embeddings
+    val = pd.DataFrame({"text": TEXTS[:30], "label": ["negative", "neutral", "positive"] * 10})
+    predictor = calibrant.fit(module, "map", val=val, tokenizer=tiny_tokenizer("roberta"), detector="none")
+    calibrant.export(predictor, onnx=graph)
+    texts = ["a [SEP] b [SEP] c [SEP]", " plain ", "x" * 120]
+    tokens, about = by_the_manual(graph, texts)
+    assert_reproduces(graph, tokens, predictor, predictor.predict(texts))
+    options = {"padding": True, "truncation": True, "max_length": int(about["max_length"])}
+    ids = tiny_tokenizer("roberta")(texts, return_tensors="pt", **options)
+    assert_reproduces(graph, {name: t.numpy() for name, t in ids.items()}, predictor, predictor.predict(ids))
+
+
+def test_a_model_that_treats_long_batches_in_another_way_is_refused(tmp_path):
+    model = tiny_classifier(tmp_path / "model", "llama", LABELS, **SETTINGS["llama"])
+    predictor = calibrant.fit(model, "map", val=pd.DataFrame({"text": TEXTS, "label": LABELS * 30}))
+    with pytest.raises(calibrant.InputError, match="--max-length 28"):
+        calibrant.export(predictor, onnx=tmp_path / "graph.onnx")
+
+
+def test_the_size_limit_counts_what_the_graph_holds(monkeypatch):
+    monkeypatch.setattr("calibrant.storage.onnx._MOST_BYTES", 30_000)
+    small, large, example = torch.nn.Linear(4, 2), torch.nn.Linear(4, 10_000), {"x": torch.ones(3, 4)}
+    both = torch.nn.ModuleList([small, large])
+    assert len(graph_of(lambda x: {"y": small(x["x"])}, both, example, ("rows",), {})) < 30_000
+    bank = torch.arange(40_000.0).view(4, -1)
+    with pytest.raises(calibrant.InputError, match="one ONNX file holds"):
+        graph_of(lambda x: {"y": x["x"] @ bank}, small, example, ("rows",), {})
+
+
+def test_a_labels_own_threshold_decides(tmp_path):
+    logits = torch.randn(2000, 3, generator=torch.Generator().manual_seed(0))
+    labels = (logits > torch.tensor([-1.0, 0.0, 1.0])).long()
+    predictor = calibrant.fit(None, "map", scores="logits", val=(logits, labels), thresholds="f1")
+    frame = predictor.predict(logits)
+    assert frame.prediction.map(len).sum() == pytest.approx(labels.sum(), abs=5)
+    assert (frame.prediction.map(len) != (logits > 0).sum(1).numpy()).mean() > 0.3
+    calibrant.export(predictor, onnx=tmp_path / "graph.onnx")
+    assert_reproduces(tmp_path / "graph.onnx", {"logits": logits.numpy()}, predictor, frame)
 
 
 def test_a_predictor_of_scores_takes_logits(tmp_path):

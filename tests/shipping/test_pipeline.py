@@ -43,6 +43,21 @@ def test_it_gives_the_predictors_probabilities_and_decisions_and_saves_them(tmp_
             classify(arguments, **options)
 
 
+def test_a_multi_label_result_follows_each_labels_threshold(tmp_path):
+    model = tiny_classifier(tmp_path / "model", labels=LABELS, problem_type="multi_label_classification")
+    columns = [f"p_{label}" for label in LABELS]
+    val = pd.DataFrame({"text": TEXTS} | {label: [0, 1] * 30 for label in LABELS})
+    probabilities = calibrant.fit(model, "map", val=val).predict(TEXTS)[columns]
+    val[list(LABELS)] = (probabilities > probabilities.median()).astype(int).to_numpy()
+    predictor = calibrant.fit(model, "map", val=val, thresholds="f1")
+    expected, found = predictor.predict(TEXTS), calibrant.pipeline(predictor)(TEXTS, top_k=None)
+    likeliest = expected[columns].idxmax(axis=1).str[2:]
+    assert any(own and top not in own for own, top in zip(expected.prediction, likeliest, strict=True))
+    for row, results in zip(expected.itertuples(), found, strict=True):
+        assert {result["label"] for result in results[: len(row.prediction)]} == set(row.prediction)
+        assert (results[0]["prediction"], results[0]["confidence"]) == (row.prediction, row.confidence)
+
+
 def test_a_predictor_that_reads_no_text_is_refused():
     predictor = calibrant.fit(None, "map", scores="logits", val=(torch.arange(20.0), [0, 1] * 10))
     with pytest.raises(calibrant.InputError, match="text classifier"):
