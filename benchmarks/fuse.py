@@ -4,7 +4,8 @@ python benchmarks/fuse.py OUT [uci|vader]
 
 The sizes and noise levels are those of Klyuchnikov and Burnaev. Each run draws 75 gold rows, stratified, and
 225 other rows whose labels are flipped at the noise level, and tests on up to 2,000 of the rest. It makes the
-command's three fits, without its intervals and report. Finished sets are kept in OUT, and are not repeated.
+command's three fits, without its intervals and report, and scores the multi-fidelity posterior that is not saved too.
+Finished sets are kept in OUT, and are not repeated.
 """
 
 import csv
@@ -16,10 +17,12 @@ import numpy as np
 import pandas as pd
 import torch
 from public_data import DATA
+from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 from calibrant.core.task import Task
-from calibrant.methods.fusion.fitting import GOLD_ONLY, METHODS, Fusion
+from calibrant.methods.fusion.classifier import Classifier
+from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, Fusion
 from calibrant.methods.fusion.kernel import Labelled
 from calibrant.methods.fusion.scaling import Scaling
 from calibrant.methods.fusion.trust import assess_trust
@@ -71,6 +74,25 @@ def vader(name: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return features.numpy(), rows.gold.to_numpy(), rows.cheap.to_numpy()
 
 
+def membership(classifier: Classifier, fitted: torch.Tensor, unseen: torch.Tensor) -> dict[str, float]:
+    """How well each clue tells gold rows from unseen ones: AUROC, and the share found at 1% false positives."""
+    x, kept = torch.cat([fitted, unseen]), classifier.posterior
+    vectors = (
+        kept.points if hasattr(kept, "points") else torch.cat([kept.trend[:-1], kept.waves.frequencies], 1).T
+    )
+    prediction, unit = classifier.predict(x), torch.nn.functional.normalize
+    clues = {
+        "vector": (unit(x) @ unit(vectors).T).abs().amax(1),
+        "epistemic": -prediction.epistemic,
+        "confidence": -prediction.total,
+    }
+    found, member = {}, np.arange(len(x)) < len(fitted)
+    for name, clue in clues.items():
+        found[f"by {name}"] = roc_auc_score(member, clue)
+        found[f"found by {name}"] = (clue[member] > clue[~member].quantile(0.99)).double().mean().item()
+    return found
+
+
 def run(x: np.ndarray, truth: np.ndarray, rated: np.ndarray, noise: float, seed: int) -> list[dict]:
     gold, rest = train_test_split(np.arange(len(x)), train_size=GOLD, stratify=truth, random_state=seed)
     cheap, test = rest[:CHEAP], rest[CHEAP : CHEAP + TEST]
@@ -80,7 +102,9 @@ def run(x: np.ndarray, truth: np.ndarray, rated: np.ndarray, noise: float, seed:
     items = torch.unique(features, dim=0, return_inverse=True)[1]
     rows = Labelled(scaling(features), labels[:, None].double(), places < GOLD, items)
     fusion = Fusion(rows, seed)
-    fitted = {name: fusion.student(name, fusion.fit(name)) for name in METHODS}
+    posteriors = {name: fusion.fit(name) for name in METHODS}
+    fitted = {name: fusion.student(name, one) for name, one in posteriors.items()}
+    fitted["posterior"] = posteriors[FUSED]
     trust = assess_trust(rows, items, fusion.fit(GOLD_ONLY), seed).agreement
     common = {"noise": noise, "seed": seed, "agreement": (noisy == truth[cheap]).mean(), **trust}
     scorer, found = (
@@ -89,7 +113,10 @@ def run(x: np.ndarray, truth: np.ndarray, rated: np.ndarray, noise: float, seed:
     )
     for name, classifier in fitted.items():
         scores = scorer.score(classifier.predict(scaling(torch.from_numpy(x[test])))).estimates
-        found.append({"method": name} | common | {key: score["value"] for key, score in scores.items()})
+        values = {key: score["value"] for key, score in scores.items()}
+        if name in (FUSED, "posterior"):
+            values |= membership(classifier, rows.x[:GOLD], scaling(torch.from_numpy(x[test])))
+        found.append({"method": name, "informative": fusion.informative} | common | values)
     return found
 
 
@@ -107,6 +134,9 @@ def report(out: Path) -> None:
             f"over {baseline}: {gain.mean():+.4f} ± {gain.sem():.4f}, ahead on {(gain > 0).sum()} of {len(gain)}"
         )
     fused = runs[runs.method == "multi-fidelity"]
+    print(fused.groupby("noise").informative.mean().round(2))
+    clues = runs.groupby(["method", "set"])[[name for name in runs if "by " in name]].mean().dropna()
+    print(clues.groupby("method").agg(["mean", "max"]).T.round(3))
     told = fused.dropna(subset="value")
     covered = told.agreement.between(told.low, told.high).mean()
     error = (told.value - told.agreement).abs().mean()

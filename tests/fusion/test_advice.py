@@ -10,6 +10,7 @@ from calibrant.methods.fusion.classifier import Classifier, expected_sigmoid
 from calibrant.methods.fusion.exact import exact_posterior
 from calibrant.methods.fusion.kernel import Kernel, Labelled
 from calibrant.methods.fusion.queries import next_rows
+from calibrant.methods.fusion.signal import has_signal
 from calibrant.methods.fusion.trust import assess_trust
 from tests.fusion.worlds import double, labelled, points
 
@@ -26,7 +27,36 @@ def trust(rows, items=None):
 def test_agreement_is_inferred_with_no_item_in_both_sets(flips):
     found = trust(labelled(200, 2000, flips))
     low, high = found.agreement["low"], found.agreement["high"]
-    assert found.basis == "inferred" and low <= 1 - flips <= high and high - low < 0.2
+    assert found.basis == "inferred" and low <= 1 - flips <= high and high - low < 0.4
+    assert found.agreement["value"] == pytest.approx(1 - flips, abs=0.08)
+
+
+def test_the_inferred_range_holds_when_the_mistakes_follow_a_pattern():
+    """A rule that errs only near the boundary follows the classifier as closely as the gold labels do."""
+    for seed in range(5):
+        rows = labelled(200, 1000, 0.0, seed)
+        rule = (rows.x[:, :1] > 0).double()
+        found = trust(replace(rows, y=torch.where(rows.gold[:, None], rows.y, rule))).agreement
+        assert found["low"] <= (rule == rows.y).double().mean() < found["value"] <= found["high"]
+
+
+def signal(rows, seed=0):
+    gold = rows.take(rows.gold)
+    alone = exact_posterior(Kernel(30.0, 1.0), replace(gold, gold=~gold.gold))
+    return has_signal(rows.take(~rows.gold), Classifier(alone, 1.0), seed)
+
+
+@pytest.mark.parametrize("copies", [1, 4])
+def test_coin_flips_seldom_pass_for_a_signal(copies):
+    order = torch.cat([torch.arange(30), torch.arange(30, 90).repeat(copies)])
+    assert sum(signal(labelled(30, 60, 0.5, seed).take(order), seed) for seed in range(30)) <= 2
+
+
+def test_a_signal_is_found_even_where_the_gold_rows_show_none():
+    assert all(signal(labelled(30, 400, 0.3, seed)) for seed in range(3))
+    rows = labelled(10, 600)
+    squares = (rows.x * 2).floor().sum(1, keepdim=True) % 2
+    assert signal(replace(rows, y=squares))
 
 
 def test_agreement_is_unknown_when_the_features_say_nothing():

@@ -102,6 +102,49 @@ def test_swapped_cheap_labels_are_called_out():
     assert result.table.accuracy["multi-fidelity"] > 0.85 > result.table.accuracy["pooled"]
 
 
+def test_coin_flips_tell_nothing_and_a_worse_predictor_leads_the_verdict():
+    given = {"gold": GOLD, "cheap": table(200, 1, 0.5), "test": TEST}
+    result = calibrant.fuse(**given)
+    assert result.verdict.startswith("The cheap labels tell nothing")
+    assert result.results["trust"]["effect"] == "unclear" and result.results["plan"]["best"]["cheap"] < 10
+    pd.testing.assert_frame_equal(
+        result.best.predict(TEST)[["p_yes"]], result.predictions("gold-only")[["p_yes"]]
+    )
+    worse = calibrant.fuse(**given, select="pooled")
+    assert worse.verdict.startswith("The saved predictor, pooled, is clearly worse than gold-only")
+
+
+def flags(count, seed, flips=0.0):
+    rng = np.random.default_rng(seed)
+    x = rng.integers(2, size=(count, 2))
+    return pd.DataFrame({"a": x[:, 0], "b": x[:, 1], "label": x[:, 0] ^ (rng.random(count) < flips)})
+
+
+def test_distinct_items_may_have_equal_features():
+    result = calibrant.fuse(gold=flags(40, 0), cheap=flags(60, 1, 0.2))
+    assert result.results["trust"]["pairs"] == 0 and len(result.results["label_next"]) == 5
+    assert result.table.accuracy.min() == 1 and result.warnings == []
+
+
+RATED = flags(60, 1, 0.2).assign(item_id=range(60))
+
+
+@pytest.mark.parametrize(
+    ("gold", "cheap", "pairs"),
+    [
+        (RATED[::2], RATED, 30),
+        (RATED[:25].drop(columns="item_id"), RATED, 25),
+        (flags(40, 0).assign(item_id=range(40)), RATED, 0),
+        (CHEAP[::2], pd.concat([CHEAP] * 3), 25),
+        (table(60, 0).round({"width": -3, "height": 0}), table(90, 1).round({"width": -3, "height": 0}), 0),
+        (pd.concat([CHEAP[:25], CHEAP[:25].assign(label="no")]), CHEAP[::-1], 0),
+    ],
+    ids=["ids", "order", "row numbers", "several ratings", "rounded", "gold labels differ"],
+)
+def test_items_in_both_tables_are_matched_on_evidence(gold, cheap, pairs):
+    assert calibrant.fuse(gold=gold, cheap=cheap, test=gold).results["trust"]["pairs"] == pairs
+
+
 def test_columns_are_told_apart_by_name_and_content():
     def dressed(frame):
         frame = frame.rename(columns={"width": "body_mass_index", "height": "y", "label": "target"})
@@ -187,7 +230,8 @@ def test_signs_of_the_wrong_cheap_file_raise_a_warning(cheap, warning):
     assert warning in calibrant.fuse(gold=GOLD, cheap=cheap, test=TEST).warnings[-1]
 
 
-def test_a_released_predictor_still_predicts_the_same():
-    expected = pd.read_json(SAVED / "expected.json", precise_float=True)
-    found = calibrant.load(SAVED).predict(expected[["width", "height"]])
+@pytest.mark.parametrize("saved", [SAVED, SAVED.with_name("saved_student")], ids=lambda path: path.name)
+def test_a_released_predictor_still_predicts_the_same(saved):
+    expected = pd.read_json(saved / "expected.json", precise_float=True)
+    found = calibrant.load(saved).predict(expected[["width", "height"]])
     pd.testing.assert_frame_equal(found[list(expected)], expected, atol=1e-6, check_dtype=False)

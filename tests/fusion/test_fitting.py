@@ -70,7 +70,8 @@ def test_wide_float32_features_of_any_scale_are_learned():
 
 def test_a_rare_class_stays_rare_far_from_the_data():
     rows = replace(labelled(40, 60), y=(torch.arange(100) % 12 == 0).double()[:, None])
-    assert Fusion(rows, 0).fit(FUSED).predict(NEW[:1] + 1000).mean.item() < 0.3
+    fusion = Fusion(rows, 0)
+    assert fusion.student(POOLED, fusion.fit(POOLED)).predict(NEW[:1] + 1000).mean.item() < 0.3
 
 
 @pytest.mark.parametrize(("gold", "cheap"), [(25, 500), (120, 150)], ids=["staged", "joint"])
@@ -85,7 +86,8 @@ def test_low_rank_fits_match_exact_ones(small_limits, gold, cheap):
 
 
 @pytest.mark.parametrize("cheap", [40, 200], ids=["exact", "staged"])
-def test_a_fold_reads_no_label_of_its_rows_or_their_twins(small_limits, cheap):
+def test_a_fold_reads_no_label_of_its_rows_or_their_twins(small_limits, monkeypatch, cheap):
+    monkeypatch.setattr(Fusion, "informative", True)
     base, held_out = labelled(20, cheap), torch.arange(5)
     parts = (torch.cat([part, part[:10]]) for part in (base.x, base.y, base.gold, base.groups))
     rows = Labelled(*parts)
@@ -97,7 +99,8 @@ def test_a_fold_reads_no_label_of_its_rows_or_their_twins(small_limits, cheap):
     assert not torch.equal(*(one.fit(POOLED).predict(NEW[:9]).mean for one in (honest, changed)))
 
 
-def test_cheap_twins_of_gold_rows_are_used_but_do_not_tune_the_kernel():
+def test_cheap_twins_of_gold_rows_are_used_but_do_not_tune_the_kernel(monkeypatch):
+    monkeypatch.setattr(Fusion, "informative", True)
     base = labelled(20, 40)
     rows = Labelled(*(torch.cat([part, part[:20]]) for part in (base.x, base.y, base.gold, base.groups)))
     rows.gold[-20:] = False

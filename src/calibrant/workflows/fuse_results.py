@@ -23,8 +23,10 @@ SUMMARIES = {
 class ClassScorer(metrics.Scorer):
     """Adds `auroc`: with more than two classes, the mean over those present of each one's against the rest."""
 
-    def score(self, prediction: Prediction, thresholds: Tensor | None = None) -> Scores:
-        scores = super().score(prediction, thresholds)
+    def score(
+        self, prediction: Prediction, thresholds: Tensor | None = None, tuned: Tensor | None = None
+    ) -> Scores:
+        scores = super().score(prediction, thresholds, tuned)
         columns = zip(as_array(prediction.mean).T, self._truth.T, strict=True)
         each = [
             ranking.resampled(self._bootstrap, probs, as_array(~truth), ranking.error_auroc).draws

@@ -1,7 +1,6 @@
 """What `tune` searches: each target's default ranges, and the user's changes to them."""
 
 import dataclasses
-import json
 import math
 import os
 import re
@@ -11,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from calibrant.core.errors import InputError, unknown_name
+from calibrant.data.objects import load_json
 from calibrant.search.space import parse_dimension
 from calibrant.training.finetuning import Recipe
 from calibrant.training.presets import Preset
@@ -40,10 +40,7 @@ class Wishes:
 
 def read_wishes(space: Any) -> Wishes:
     if isinstance(space, str | os.PathLike):
-        try:
-            space = json.loads(Path(space).expanduser().read_bytes())
-        except (OSError, ValueError) as error:
-            raise InputError(f"Cannot read the space {space}: {error}. Give a JSON file.") from error
+        space = load_json(Path(space).expanduser())
     elif space is None:
         space = {}
     if not isinstance(space, Mapping):

@@ -141,6 +141,8 @@ def _keep_best_model(folder: Path, ended: list[FrozenTrial]) -> None:
         if not (place := folder / _RUNS / str(trial.number)).is_dir():
             continue
         if scored and trial.number == min(scored)[1]:
+            with suppress(FileNotFoundError):
+                shutil.copymode(folder / MODEL, place)
             shutil.rmtree(folder / MODEL, ignore_errors=True)
             place.rename(folder / MODEL)
         else:

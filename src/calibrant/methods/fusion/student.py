@@ -58,9 +58,11 @@ def teach(posterior: Posterior, rows: Labelled, common: Tensor, seed: int) -> St
     waves = Waves.drawn(size, [lengths[place % len(lengths)] for place in range(count)], generator)
     blends = _blends(rows.x, min(6 * (count + size), _MOST_BLENDS), generator)
     means, far = posterior.mean(blends), torch.cat(posterior.latent(rows.x.new_full((1, size), _FAR)))
-    far[0] = torch.where(common, far[0], means.mean(0))
     reach = rows.x.norm(dim=1).topk(min(FEWEST_ROWS, len(rows))).values.mean().item()
     doubt = _doubt(posterior, rows.take(rows.gold).sample(_MOST_GOLD, seed))
+    typical = (doubt[0] * blends.norm(dim=1).mean() + doubt[1]).exp()
+    far = torch.where(common, far, torch.stack([means.mean(0), typical]))
+    doubt = torch.where(common, doubt, torch.stack([torch.zeros_like(typical), typical.log()]))
     student = Student(waves, lengths[0], reach, torch.empty(0), torch.empty(0), doubt, far)
     terms = student.terms(blends)[0]
     gram = terms.T @ terms
