@@ -219,6 +219,9 @@ LONG = [f"This is text number {row}, and it is a long one." for row in range(6)]
         [["review", "positive"], *([text, "positive"] for text in LONG)],
         [["question", "1"], *([text, "0"] for text in LONG)],
         [["Hi", "NA"], *([text, "3"] for text in LONG)],
+        [["Hi", "#DIV/0!"], *([text, "3"] for text in LONG)],
+        [[LONG[0], "about 3"], *([text, "3"] for text in LONG)],
+        [["Hi", "neutral|positive"], *([text, "positive"] for text in LONG)],
         [["Thanks", "ann"], *([text, name] for text, name in zip(LONG, "bcdefg", strict=True))],
         [["Thanks", "web"], *([text, "mail"] for text in LONG)],
         [["thank_you"], *([text] for text in LONG)],
@@ -230,6 +233,12 @@ def test_a_short_first_text_is_no_header(save, grid):
     assert [row for chunk in chunks for row in chunk.frame.to_numpy().tolist()] == grid
     assert np.concatenate([chunk.lines for chunk in chunks]).tolist() == list(range(1, 8))
     assert len(read_table(path, "ood", Expected(labels=MOODS.labels, labelled=False))) == 7
+
+
+def test_a_familiar_word_may_be_the_first_of_plain_lines(save):
+    path = save("\n".join(["question", *LONG * 9]), "a.txt")
+    assert len(next(stream_inputs(path, ["text"]))) == 55
+    assert len(next(stream_inputs(path, ["question"]))) == 54
 
 
 def test_unfamiliar_names_are_a_header_where_something_shows_it(save):

@@ -17,6 +17,7 @@ Where = Callable[[int], str]
 """Names the place of a row, such as "val.csv, line 7"."""
 
 _LISTS = (list, tuple, set, frozenset)
+_SIGNS = str.maketrans("−－＋．", "--+.")
 _DECIMAL_COMMA = re.compile(r"[-+−]?\d+,\d+(e[-+]?\d+)?", re.IGNORECASE)
 _FRACTION = re.compile(r"[-+−]?\d*([.,])\d+(e[-+]?\d+)?", re.IGNORECASE)
 _MAYBE_THOUSANDS = re.compile(r"[-+−]?[1-9]\d{0,2}[.,]\d{3}")
@@ -63,7 +64,7 @@ def as_number(cell: Any) -> float | None:
     if isinstance(cell, str):
         if "_" in cell:  # Python alone reads 1_0 as ten.
             return None
-        cell = cell.replace("−", "-")
+        cell = cell if cell.isascii() else cell.translate(_SIGNS)
     elif is_list(cell):
         return None
     try:

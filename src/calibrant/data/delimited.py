@@ -11,7 +11,7 @@ from pathlib import Path
 
 from calibrant.core.errors import InputError
 from calibrant.data import limits
-from calibrant.data.cells import as_number, decimal_marks
+from calibrant.data.cells import as_number, decimal_marks, fold
 from calibrant.data.layout import (
     Line,
     find_header,
@@ -27,6 +27,7 @@ from calibrant.data.table import SAMPLE_ROWS, Origin, Table
 
 _SEPARATORS = {"\t": "tab", ";": "semicolon", ",": "comma", "|": "bar"}  # Ties go to the earlier one.
 _NO_SEPARATOR = "\uffff"  # a code point that Unicode keeps out of text
+_COMMENT = re.compile(r"^#(?![A-Z])")  # unlike #N/A
 _R_HEADER = re.compile(r'"[^"]*"( "[^"]*")+\s*')
 _QUOTED = re.compile(r'"[^"]*(""[^"]*)*"')
 
@@ -70,9 +71,10 @@ class _Dialect:
             raise _BadRecord(start, "field limit" in str(error)) from error
 
     def _uncommented(self, line: str) -> str:
-        text = line.strip().removeprefix("#").strip()
-        cells = text.split(None if self.separator == " " else self.separator)
-        return "" if line.startswith("#") and len(cells) != self.numbers else self.separator.join(cells)
+        if self.separator != " " and not _COMMENT.match(line):
+            return line
+        cells = _COMMENT.sub("", line).strip().split(None if self.separator == " " else self.separator)
+        return "" if _COMMENT.match(line) and len(cells) != self.numbers else self.separator.join(cells)
 
     def describe(self) -> str:
         if self.separator == _NO_SEPARATOR:
@@ -93,7 +95,13 @@ def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
         layout = find_layout(sample, str(path))
         if not layout.header_line:  # One long row must not widen the table.
             layout = replace(layout, names={i: name for i, name in layout.names.items() if i < width})
-        commas = decimal_marks(cell for _, cells in sample for cell in cells) == {","}
+        elif dialect == _Dialect(_NO_SEPARATOR, quoted=False) and fold(layout.names[0]) not in (
+            "text",
+            "texts",
+        ):  # "question" may be a text.
+            layout = replace(layout, doubtful=sample[0][1])
+        cells = [cell for _, row in sample for cell in row]
+        commas = any("," in cell for cell in cells) and decimal_marks(cells) == {","}
         origin = Origin(
             str(path), f"{dialect.describe()}, {file.encoding.name}", "line", decimal_comma=commas
         )
@@ -140,7 +148,7 @@ def _find_separator(file: TextFile) -> tuple[_Dialect, int]:
 
 def _find_matrix(lines: Sequence[str]) -> _Dialect | None:
     """Rows of numbers, as `numpy.savetxt` writes them. Commas alone may be decimal marks."""
-    body = [line for line in lines if not line.startswith("#")]
+    body = [line for line in lines if not _COMMENT.match(line)]
     numbers = body[1:] or body  # The first may be a header.
     if not any("." in line for line in numbers) or any('"' in line or "\t" in line for line in body):
         return None

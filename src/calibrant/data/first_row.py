@@ -1,5 +1,6 @@
 """Settle whether a first row of short, unfamiliar words is a header, by what the caller expects to find."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -46,9 +47,18 @@ def _is_header(table: Table, expected: Expected) -> bool:
     columns = {name: Counter(as_text(cell).strip() for cell in table.cells(name)) for name in table.names}
     if any(name in counts for name, counts in columns.items()):
         return False
+
+    def is_label(cell: object) -> bool:
+        parts = re.split("[|;,]", text := as_text(cell))
+        return fold(text) in labels or all(fold(part.strip("[]'\" ")) in labels for part in parts)
+
     for name in table.names:
-        if share(table.sample(name), lambda cell: fold(as_text(cell)) in labels) > 0.5:
-            return fold(name) not in labels
-    # Good and Turing's chance that a row has a value which no other has.
-    novelty = min((list(counts.values()).count(1) + 1) / (len(table) + 1) for counts in columns.values())
-    return expected.labelled or novelty < 0.05
+        if share(table.sample(name), is_label) > 0.5:
+            return not is_label(name)
+    return expected.labelled or (len(columns) > 1 and any(map(_is_closed, columns.values())))
+
+
+def _is_closed(counts: Counter[str]) -> bool:
+    """Whether a column of single words is unlikely to have one more, by Good and Turing's estimate."""
+    novelty = (list(counts.values()).count(1) + 1) / (counts.total() + 1)
+    return novelty < 0.05 and all(len(value.split()) == 1 for value in counts)

@@ -14,7 +14,7 @@ Line = tuple[int, Sequence[Any]]
 """A row's line number and cells."""
 
 _MOST_TITLE_ROWS = 20
-_MISSING = {"na", "n/a", "#n/a", "null", "none"}
+_MISSING = re.compile(r"(?i:n/?a|null|none)|#[A-Z][A-Z/\d]+[!?]?")
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,11 @@ def known_names(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> int:
     }
     if len(fresh) == 1 and not fresh & {"text", "label"} and not all(map(_is_name, cells)):
         return 0
-    if len(fresh) == 1 and not fresh & (LABEL_NAMES | ID_WORDS) and _is_like_the_rest(cells, below, known):
+    if (
+        len(fresh) == 1
+        and not fresh & (LABEL_NAMES | ID_WORDS | {"text"})
+        and _is_like_the_rest(cells, below, known)
+    ):
         return 0
     return len(fresh)
 
@@ -178,23 +182,24 @@ def _is_coded(cell: Any) -> bool:
 
 
 def _names_numbers(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
-    """Whether a name stands above a column of numbers, dates or indices."""
+    """Whether a name stands above a column of numbers, dates or indices. Beside a text, "about 3" is none."""
+    texts = [as_text(cell).strip() for cell in cells]
+    has_prose = any(len(text.split()) > 3 for text in texts)
     return any(
-        not _is_coded(cell)
-        and fold(as_text(cell)) not in _MISSING
+        not (_is_coded(text) or _MISSING.fullmatch(text) or (has_prose and re.search(r"\s\d", text)))
         and share(_column(below, i), _is_coded) > 0.9
-        for i, cell in enumerate(cells)
+        for i, text in enumerate(texts)
     )
 
 
 def _stands_out(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
     named = [(as_text(cell).strip(), _column(below, i)) for i, cell in enumerate(cells) if not is_blank(cell)]
     if any(
-        _is_coded(name) or fold(name) in _MISSING or name in map(as_text, column) for name, column in named
+        _is_coded(name) or _MISSING.fullmatch(name) or name in map(as_text, column) for name, column in named
     ):
         return False
-    if _names_numbers(cells, below):
-        return True
+    if any(share(column, _is_coded) > 0.9 for _, column in named):
+        return _names_numbers(cells, below)
     repeats = any(2 * len(set(map(as_text, column))) <= len(column) for _, column in named if column)
     longer = any(
         share(column, _is_name) < 0.25 or (_is_word(name) and share(column, _is_word) < 0.5)
