@@ -67,6 +67,8 @@ def test_tables_from_fitting_to_evaluating(command, tmp_path):  # noqa: F811
     assert not again["drift"]["drifted"]
     moved = calibrant.evaluate(tmp_path / "run", frames["test"].drop(columns="label").assign(height=9))
     assert moved.results["drift"]["drifted"] and "unknown" in moved.verdict
+    sites = frames["test"].assign(height=9, site=["north", "south"] * 40)
+    assert calibrant.evaluate(tmp_path / "run", sites, group_column="site").results["drift"]["drifted"]
 
 
 def test_cross_validation_cannot_learn_random_labels_from_their_cheap_twins():

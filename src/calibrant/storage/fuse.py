@@ -16,7 +16,7 @@ from calibrant.storage.package import ModelReference
 class FusionPackage(Record, tag="fusion-package"):
     """The features come from the one model in `models`, or from the table columns named in `features`.
 
-    `usual` is a sample of the fitted rows' distances from their centre, to test new rows for drift.
+    `usual` and `likeness` describe the fitted rows' distances from their centre, to test new rows for drift.
     """
 
     task: Task
@@ -27,3 +27,4 @@ class FusionPackage(Record, tag="fusion-package"):
     columns: Columns
     features: tuple[str, ...]
     models: tuple[ModelReference, ...]
+    likeness: float = 0.0

@@ -17,8 +17,7 @@ from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
 from calibrant.data.cells import listed
-from calibrant.decisions.certify import independent_rows
-from calibrant.decisions.drift import reference_sample
+from calibrant.decisions.drift import describe
 from calibrant.methods.fusion.classifier import Classifier, class_indicators
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, POOLED, Fusion
 from calibrant.methods.fusion.kernel import Labelled
@@ -27,7 +26,7 @@ from calibrant.models.provenance import among, hashes_of, read_seen
 from calibrant.storage.fuse import FusionPackage
 from calibrant.workflows.fuse_advice import advise
 from calibrant.workflows.fuse_items import item_ids
-from calibrant.workflows.fuse_predict import DeployedFusion, class_frame
+from calibrant.workflows.fuse_predict import DeployedFusion, class_frame, distances
 from calibrant.workflows.fuse_reading import Featuriser, FuseRequest, read_splits
 from calibrant.workflows.fuse_results import SUMMARIES, ClassScorer, described, effect, verdict
 from calibrant.workflows.layout import FOLDS
@@ -44,6 +43,7 @@ class Fused:
     featuriser: Featuriser
     scaling: Scaling
     usual: Tensor
+    likeness: float
     classifiers: dict[str, Classifier]
     split: str
     predictions: dict[str, Prediction]
@@ -55,7 +55,15 @@ class Fused:
     def deployed(self, name: str) -> DeployedFusion:
         source, classifier = self.featuriser, self.classifiers[name]
         package = FusionPackage(
-            source.task, name, self.scaling, classifier, self.usual, source.prefer, source.names, ()
+            source.task,
+            name,
+            self.scaling,
+            classifier,
+            self.usual,
+            source.prefer,
+            source.names,
+            (),
+            self.likeness,
         )
         return DeployedFusion(package, source.model)
 
@@ -147,8 +155,8 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     results["encoded_rows"] = sum(cost.computed for cost in costs.values())
     now = time.perf_counter()
     results["seconds"] = {"encode": encoded - start, "fit": now - encoded, "total": now - start}
-    usual = reference_sample(rows.x.norm(dim=1)[independent_rows(len(rows), groups, seed)], seed)
-    return strict(results), Fused(featuriser, scaling, usual, classifiers, scored, predictions)
+    usual, likeness = describe(*distances(rows.x, [*ids["gold"], *ids["cheap"]], groups), seed)
+    return strict(results), Fused(featuriser, scaling, usual, likeness, classifiers, scored, predictions)
 
 
 def _stacked(

@@ -1,21 +1,22 @@
 """A saved `fuse` predictor at work: on new rows, and on labelled ones."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
 from calibrant import metrics
-from calibrant.core.encoded import Progress
+from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
 from calibrant.data import Columns
 from calibrant.decisions import Decisions
-from calibrant.decisions.certify import independent_rows
-from calibrant.decisions.drift import LEVEL, two_sample_test
+from calibrant.decisions.drift import LEVEL, drift_test
 from calibrant.models import Model, is_tensor_data
 from calibrant.storage.fuse import FusionPackage
 from calibrant.storage.package import ModelReference
@@ -33,6 +34,13 @@ from calibrant.workflows.service import TaskService
 def class_frame(task: Task, prediction: Prediction) -> pd.DataFrame:
     decisions = Decisions(metrics.predicted(task, prediction), metrics.confidence(task, prediction))
     return prediction_frame(task, prediction, decisions)
+
+
+def distances(scaled: Tensor, ids: Sequence[str], groups: Tensor) -> tuple[Tensor, Encoded]:
+    """What is tested for drift: each item's distance from the centre, and the items with their groups."""
+    first = torch.from_numpy(np.unique(ids, return_index=True)[1]).sort().values
+    values = scaled.norm(dim=1)[first]
+    return values, Encoded(values, groups=groups[first])
 
 
 class DeployedFusion(TaskService[FusionPackage, Tensor]):
@@ -93,7 +101,7 @@ class DeployedFusion(TaskService[FusionPackage, Tensor]):
 
     def _assess(self, results: Results, split: Split, found: Tensor, groups: Tensor) -> None:
         task, seed = self.package.task, results["seed"]
-        drift = self._drift(found[independent_rows(len(split), groups, seed)]) | {"rows": len(split)}
+        drift = self._drift(*distances(found, split.ids(), groups)) | {"rows": len(split)}
         entry: Results = {"status": "ok", "reason": None, "passes": len(self.package.models)}
         results |= {"methods": {self.method: entry}, "drift": drift}
         if split.rows.targets is None:
@@ -110,8 +118,10 @@ class DeployedFusion(TaskService[FusionPackage, Tensor]):
         )
         results["warnings"] = scorer.base_rate_warning(self.method, scores)
 
-    def _drift(self, scaled: Tensor) -> Results:
-        distance, p_value = two_sample_test(self.package.usual, scaled.norm(dim=1), only_larger=False)
+    def _drift(self, values: Tensor, items: Encoded) -> Results:
+        distance, p_value = drift_test(
+            self.package.usual, self.package.likeness, values, items, only_larger=False
+        )
         shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
         finding = "differ from" if p_value <= LEVEL else "show no drift from"
         return {

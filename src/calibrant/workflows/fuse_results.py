@@ -2,14 +2,13 @@
 
 from collections.abc import Mapping
 
-import numpy as np
 from torch import Tensor
 
 from calibrant import metrics
 from calibrant.core.prediction import Prediction
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, POOLED
 from calibrant.metrics import Estimate, Scores, ranking
-from calibrant.metrics.bootstrap import Statistic, as_array
+from calibrant.metrics.bootstrap import as_array
 from calibrant.workflows.reading import Split
 from calibrant.workflows.results import Results
 
@@ -27,14 +26,8 @@ class ClassScorer(metrics.Scorer):
         self, prediction: Prediction, thresholds: Tensor | None = None, tuned: Tensor | None = None
     ) -> Scores:
         scores = super().score(prediction, thresholds, tuned)
-        columns = zip(as_array(prediction.mean).T, self._truth.T, strict=True)
-        each = [
-            ranking.resampled(self._bootstrap, probs, as_array(~truth), ranking.error_auroc).draws
-            for probs, truth in columns
-            if truth.any() and not truth.all()
-        ]
-        draws = np.ma.masked_invalid(each).mean(0).filled(np.nan) if each else np.full(1, np.nan)
-        return Scores(scores._statistics | {"auroc": Statistic(draws)})
+        auroc = ranking.mean_auroc(self._bootstrap, as_array(prediction.mean), self._truth)
+        return Scores(scores._statistics | {"auroc": auroc})
 
     def base_rate_warning(self, name: str, scores: Mapping[str, Estimate]) -> list[str]:
         nll, guess = scores["nll"]["value"], self.base_rate_nll
