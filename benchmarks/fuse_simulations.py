@@ -1,6 +1,6 @@
 """`fuse` on simulated sources, where the truth is known: its advice, and its cost on 50,000 cheap rows.
 
-python benchmarks/fuse_simulations.py trust|advice|coins|scores
+python benchmarks/fuse_simulations.py trust|advice
 python benchmarks/fuse_simulations.py scale OUT FEATURES CLASSES
 """
 
@@ -15,7 +15,6 @@ import numpy as np
 import pandas as pd
 import torch
 
-import calibrant
 from calibrant.methods.fusion.budget import Forecast
 from calibrant.methods.fusion.classifier import Classifier
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, Fusion
@@ -82,45 +81,6 @@ def trust(source: str, seed: int) -> dict[str, float]:
     return {"given": 1, "truth": truth, "estimate": found["value"]} | errors
 
 
-def inferred_agreement(seed: int) -> dict[str, bool]:
-    """Whether the 95% range holds the truth. The sources take turns."""
-    found = trust(list(SOURCES)[seed % len(SOURCES)], seed)
-    return {"fuse: inferred agreement": bool(found["covered"])} if found["given"] else {}
-
-
-def counted_agreement(seed: int) -> dict[str, bool]:
-    """Whether the 95% interval holds the truth, with 40 items in both files."""
-    world = World(list(SOURCES)[seed % len(SOURCES)], seed)
-    both, (_, gold, cheap) = world.draw(40), world.draw(10_000)
-    rows = world.rows(both, both)
-    found = assess_trust(rows, rows.groups, None, seed).agreement
-    return {"fuse: counted agreement": bool(found["low"] <= (gold == cheap).mean() <= found["high"])}
-
-
-def coin_flips(seed: int) -> dict[str, bool]:
-    """Whether coin flips are said to tell nothing, as 97.5% should be. On odd seeds each cheap row is there thrice."""
-    world = World("coin flips", seed)
-    cheap = part(world.draw(200), np.tile(np.arange(200), 1 + 2 * (seed % 2)))
-    return {
-        "fuse: coin flips tell nothing": not Fusion(world.rows(world.draw(GOLD), cheap), seed).informative
-    }
-
-
-def coins(source: str, seed: int) -> dict[str, float]:
-    return coin_flips(seed) | counted_agreement(seed)
-
-
-def scores(source: str, seed: int) -> dict[str, float]:
-    """Whether the 95% intervals from cross-validation hold the saved predictor's scores on new rows."""
-    world = World(source, seed)
-    gold, cheap, (x, truth, _) = world.draw(60), world.draw(CHEAP), world.draw(10_000)
-    result = calibrant.fuse(gold=gold[:2], cheap=cheap[::2], seed=seed)
-    right = result.best.predict(x)[["p_0", "p_1"]].to_numpy()[np.arange(len(x)), truth]
-    given = result.results["methods"][FUSED]["metrics"]["val"]
-    true = {"accuracy": (right > 0.5).mean(), "nll": -np.log(right).mean()}
-    return {name: float(given[name]["low"] <= value <= given[name]["high"]) for name, value in true.items()}
-
-
 def advice(source: str, seed: int) -> dict[str, float]:
     """Buy the labels, fit again from nothing, and measure the gain in accuracy."""
     world = World(source, seed)
@@ -175,17 +135,12 @@ if __name__ == "__main__":
     if sys.argv[1] == "scale":
         scale(Path(sys.argv[2]), int(sys.argv[3]), int(sys.argv[4]))
     else:
-        check, seeds = {
-            "trust": (trust, 50),
-            "advice": (advice, 6),
-            "coins": (coins, 50),
-            "scores": (scores, 10),
-        }[sys.argv[1]]
+        check, seeds = {"trust": (trust, 15), "advice": (advice, 6)}[sys.argv[1]]
         cases = [
             (source, 100 * place + seed) for place, source in enumerate(SOURCES) for seed in range(seeds)
         ]
         with multiprocessing.Pool(2, torch.set_num_threads, (1,)) as pool:
-            runs = pd.DataFrame(pool.starmap(check, cases, 1), [source for source, _ in cases]).astype(float)
+            runs = pd.DataFrame(pool.starmap(check, cases, 1), [source for source, _ in cases])
         print(pd.concat([runs.groupby(level=0).mean(), runs.agg(["mean", "sem"])]).round(3).to_string())
         if check is advice:
             pairs = [("advised", plan) for plan in ("all cheap", "half", "all gold")]

@@ -27,19 +27,28 @@ class Trust:
 
 
 def assess_trust(rows: Labelled, items: Tensor, gold_only: Classifier, seed: int) -> Trust:
-    """Rows with the same value in `items`, which counts from 0, have the same input."""
+    """Rows with the same value in `items`, which counts from 0, are one item."""
     labels = class_indicators(rows.y)
     chance = labels[rows.gold].mean(0).dot(labels[~rows.gold].mean(0)).item()
+    agreement, pairs = counted_agreement(rows, items)
+    if agreement["value"] is not None:
+        return Trust(agreement, chance, "counted", pairs)
+    agreement = _infer(rows, gold_only, seed)
+    return Trust(agreement, chance, "unknown" if agreement["value"] is None else "inferred", pairs)
+
+
+def counted_agreement(rows: Labelled, items: Tensor) -> tuple[Estimate, int]:
+    """Over the items that have both labels, if they are enough, and their number."""
+    labels = class_indicators(rows.y)
     gold, cheap = (
         labels.new_zeros(int(items.max()) + 1, labels.shape[1]).index_add_(0, items[side], labels[side])
         for side in (rows.gold, ~rows.gold)
     )
     both = gold.any(1) & cheap.any(1)
-    if (pairs := int(both.sum())) >= _LEAST_PAIRS:
-        matches = (gold * cheap).sum(1)[both] / (gold.sum(1) * cheap.sum(1))[both]
-        return Trust(_share(matches.sum().item(), pairs), chance, "counted", pairs)
-    agreement = _infer(rows, gold_only, seed)
-    return Trust(agreement, chance, "unknown" if agreement["value"] is None else "inferred", pairs)
+    if (pairs := int(both.sum())) < _LEAST_PAIRS:
+        return Estimate(value=None, low=None, high=None), pairs
+    matches = (gold * cheap).sum(1)[both] / (gold.sum(1) * cheap.sum(1))[both]
+    return _share(matches.sum().item(), pairs), pairs
 
 
 def _share(hits: float, count: int) -> Estimate:
