@@ -11,6 +11,7 @@ from calibrant.cli import answer, audits, compare, fuse, listing, saved, trainin
 from calibrant.cli.distill import ManyTeachers, distill
 from calibrant.cli.output import LogHandler, shout
 from calibrant.core.errors import InputError
+from calibrant.core.memory import is_out_of_memory
 
 app = typer.Typer(
     help="Find out how far to trust a trained model, and ship honest probabilities.",
@@ -58,6 +59,12 @@ def main(arguments: list[str] | None = None) -> None:
     log.setLevel(logging.INFO)
     try:
         app(arguments, prog_name="calibrant")
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        advice = "Lower --max-length, or --micro-batch when training, or use fewer rows or a smaller model."
+        shout(f"Error: out of memory. {advice}", "red")
+        sys.exit(1)
     except (InputError, OSError) as error:
         shout(f"Error: {error}", "red")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -46,8 +46,8 @@ def compare(
         float, option("F", "The share of ordinary rows that may be flagged `ood`.")
     ] = 0.05,
     thresholds: Annotated[
-        str, option("f1|frequency|none", "How a multi-label task's thresholds are set.")
-    ] = "f1",
+        str, option("auto|f1|frequency|none", "How a multi-label task's thresholds are set.")
+    ] = "auto",
     detector: Annotated[str, option("NAME|none", "The OOD detector to save.")] = "default",
     task: shared.AnyTask = None,
     labels: shared.Labels = None,

@@ -1,6 +1,6 @@
 """Decide which rows play which part, before anything is encoded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -104,9 +104,6 @@ def lay_out(
                 raise InputError(
                     f"Every {name} row also occurs in {' or '.join(others)}, but {reason}. Give other rows."
                 )
-    if holdout:
-        sources = dict.fromkeys(parts[name].source for name in ("val", "holdout"))
-        warnings += repeats_warning([row for source in sources for row in ids[source]])
     if "train" not in parts and splits["val"].inputs is not None:
         notes.append("No train split was given, so posteriors, probes and banks are cross-fitted on val.")
     warnings += _absent_labels(task, targets[parts["val"].rows])
@@ -141,17 +138,6 @@ def _keys(
     """The ids and groups of a part's rows."""
     groups = splits[part.source].rows.groups
     return list(ids[part.source][part.rows]), None if groups is None else [groups[row] for row in part.rows]
-
-
-def repeats_warning(ids: Sequence[str]) -> list[str]:
-    """A guarantee is about distinct inputs, which matters once more than a hundredth of the rows are repeats."""
-    repeats = len(ids) - len(set(ids))
-    if repeats <= len(ids) / 100:
-        return []
-    return [
-        f"{repeats:,} of {len(ids):,} rows repeat an earlier input. A guarantee counts each distinct input once, so "
-        "it does not cover traffic in which some inputs are far more common. Check those inputs by themselves."
-    ]
 
 
 def _leave_out_trained(

@@ -164,5 +164,5 @@ def missed_target_warnings(results: Results) -> list[str]:
         return []
     return [
         f"On test, {rule['accuracy']:.1%} of the answered rows are right, which is clearly below the target of "
-        f"{rule['target']:.1%}. These rows may differ from the holdout rows, or repeat some inputs often."
+        f"{rule['target']:.1%}. These rows may differ from the holdout rows."
     ]
