@@ -13,7 +13,6 @@ from calibrant.core.errors import InputError, NotApplicable
 from calibrant.methods.scaling.temperature import Temperature
 from calibrant.models import open_model, weights
 from calibrant.models.ensemble import open_ensemble
-from calibrant.models.provenance import Seen
 from calibrant.workflows.choices import choice_of
 from calibrant.workflows.setup import Request, check, encode
 from tests.models.support import TEXTS, close
@@ -24,7 +23,7 @@ from tests.tiny_models import (
     tiny_peft,
     tiny_tokenizer,
 )
-from tests.workflows.conftest import WORDS, reviews
+from tests.workflows.conftest import reviews
 
 VAL = reviews(24, 0)
 QUICK = {"val": VAL, "detector": "none"}
@@ -182,17 +181,6 @@ def test_a_peft_model_in_memory_is_saved_whole_or_passed_again(tmp_path, base):
         fitted.predict(["late"])
 
 
-def test_a_predictor_that_took_a_peft_model_as_a_plain_module_still_opens(tmp_path, base, monkeypatch):
-    wrapped = tiny_peft(tiny_module())
-    with monkeypatch.context() as patch:
-        patch.setattr("calibrant.models.adapter.Adapter.within", lambda model: None)
-        fitted = calibrant.fit(wrapped, "temperature", tokenizer=base, val=VAL, labels=list(WORDS))
-    fitted.save(tmp_path / "old")
-    close(
-        probabilities(calibrant.load(tmp_path / "old", model=wrapped, tokenizer=base)), probabilities(fitted)
-    )
-
-
 def test_members_share_the_base_and_keep_their_own_outputs(tmp_path, base, adapter):
     other = tiny_adapter(tmp_path, base, seed=1, bias="all")
     first, second = open_ensemble(base, adapter, [other], None, {})
@@ -226,7 +214,7 @@ def test_a_merged_model_is_unmerged_only_when_a_method_needs_it(tmp_path):
     wrapped.save_pretrained(run / "adapter", save_embedding_layers=False)
     wrapped.merge_and_unload().save_pretrained(run)
     tiny_tokenizer("gpt2").save_pretrained(run)
-    Seen().write(run)
+    (run / "training.json").write_text("{}")
     request = Request(model=run, val=VAL)
     assert request.serving([choice_of("stack")]).adapter is None
     assert request.serving([choice_of("tfb")]).adapter == run / "adapter"
@@ -262,4 +250,4 @@ def test_unlabelled_rows_reach_methods_without_labels_or_holdout_rows(tmp_path, 
     assert any("Left out of unlabelled: 2 rows" in warning for warning in setup.warnings)
     assert any("was trained on" in warning for warning in setup.warnings)
     with pytest.raises(InputError, match="No such file"):
-        calibrant.compare("never-opened", val=VAL, unlabelled=tmp_path / "absent.csv")
+        calibrant.compare(tmp_path, val=VAL, unlabelled=tmp_path / "absent.csv")

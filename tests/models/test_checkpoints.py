@@ -107,7 +107,6 @@ def test_an_adapter_warns_of_settings_that_are_not_followed(folder, tmp_path):
     edit(adapter / "adapter_config.json", revision="v2", unused_novelty=None)
     model = open_model(adapter)
     assert adapter_warnings([model]) == []
-    edit(adapter / "adapter_config.json", base_model_name_or_path="owner/name", novel_scaling=2)
-    model.source = "owner/name"
-    revision, setting = adapter_warnings([model])
-    assert "owner/name at the revision v2" in revision and "sets novel_scaling, which" in setting
+    edit(adapter / "adapter_config.json", novel_scaling=2)
+    (setting,) = adapter_warnings([model])
+    assert "sets novel_scaling, which" in setting

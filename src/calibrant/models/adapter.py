@@ -74,7 +74,7 @@ class Adapter:
 
     def base(self) -> Any:
         """A copy of the base model without the adapter's layers, and with the adapter's head."""
-        wrapper: Any = weights.private_copy(self.wrapper, torch.device("cpu"))
+        wrapper: Any = weights.private_copy(self.wrapper)
         return wrapper.unload()
 
     def save(self, folder: Path) -> None:
@@ -104,7 +104,9 @@ def is_tuner(module: object) -> bool:
 
 
 def is_linear(module: Any) -> bool:
-    return isinstance(module.get_base_layer() if is_tuner(module) else module, nn.Linear)
+    """A quantised layer does not count, as its `weight` is not the matrix that it applies."""
+    layer = module.get_base_layer() if is_tuner(module) else module
+    return isinstance(layer, nn.Linear) and not weights.is_packed(layer.weight)
 
 
 def linear_weights(layer: Any, rows: list[int] | slice) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Read an adapter's folder, and put the adapter on its base model."""
 
+import copy
 import filecmp
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +17,31 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from calibrant.core.errors import InputError
-from calibrant.models import huggingface, weights
+from calibrant.models import heads, hub, huggingface, weights
 from calibrant.models.adapter import CONFIG, KINDS, PREFIX, WEIGHTS, Adapter, is_tuner, kind_of
-from calibrant.models.provenance import SEEN_FILE
+from calibrant.models.adapter_posterior import POSTERIOR_FILE
 
 SUBFOLDER = "adapter"
-_HEAD = re.compile(r"(^|\.)(classifier|score|head\.(out_proj|output)|classifier\.out_proj)\.weight$")
+_RUN = "training.json"
+_POOLED_HEAD = "head.output.weight"
+_UNLIKELY_SIZE = 1009
 
 
 def is_adapter_folder(model: object) -> bool:
     """Whether this is a folder with an adapter and no model of its own."""
     if not isinstance(model, str | os.PathLike):
         return False
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111, as Path.expanduser raises on "~no one"
-    return os.path.isfile(folder / CONFIG) and not any(folder.glob("model*.safetensors"))  # noqa: PTH113
+    if not hub.holds(model, CONFIG):
+        return False
+    return not any(hub.folder_of(model, "model.safetensors*").glob("model*.safetensors*"))
 
 
-def merged_adapter(model: object) -> Path | None:
+def merged_adapter(model: object) -> str | Path | None:
     """If `finetune` wrote this folder, the adapter that it merged into the model and also kept apart."""
     if not isinstance(model, str | os.PathLike):
         return None
-    folder = Path(os.path.expanduser(model))  # noqa: PTH111
-    needed = (folder / SEEN_FILE, folder / "config.json", folder / SUBFOLDER / WEIGHTS)
-    return folder / SUBFOLDER if all(map(os.path.isfile, needed)) else None
+    merged = hub.holds(model, _RUN, "config.json", f"{SUBFOLDER}/{WEIGHTS}")
+    return hub.inside(model, SUBFOLDER) if merged else None
 
 
 @dataclass(frozen=True)
@@ -55,9 +59,9 @@ class AdapterFiles:
             raise InputError(
                 f"adapter= is a {type(adapter).__name__}. Give its folder, or pass a PeftModel as the model."
             )
-        named = merged_adapter(adapter) or (adapter if isinstance(adapter, str) else Path(adapter))
-        source = huggingface.locate(named, "adapter", f"{CONFIG} and {WEIGHTS}")
-        folder = Path(source) if Path(source).is_dir() else _download(source)
+        source = hub.locate(adapter, "adapter", f"{CONFIG} and {WEIGHTS}")
+        source = hub.locate(merged_adapter(source) or source)
+        folder = hub.folder_of(source, CONFIG, WEIGHTS, POSTERIOR_FILE)
         if not (folder / CONFIG).is_file():
             raise InputError(f"{source} has no {CONFIG}. Give a folder written by PEFT's save_pretrained.")
         if not (folder / WEIGHTS).is_file():
@@ -80,29 +84,59 @@ class AdapterFiles:
         return AdapterFiles(source, folder, config, shapes)
 
     @property
-    def run(self) -> Path | None:
+    def run(self) -> str | None:
         """The output of `finetune` that this adapter lies in, whose config and tokenizer it was trained with."""
-        return self.folder.parent if merged_adapter(self.folder.parent) == self.folder else None
+        around = hub.inside(self.source, "..")
+        return hub.locate(around) if str(merged_adapter(around)) == self.source else None
 
     @property
     def base_name(self) -> str:
         return str(self.config.get("base_model_name_or_path") or "")
 
+    @property
+    def base_revision(self) -> str | None:
+        return self.config.get("revision") or None
+
     def own_base(self) -> str:
         if self.run is not None:
-            return str(self.run)
+            return self.run
         try:
-            return huggingface.locate(self.base_name)
+            return self.pinned(hub.locate(self.base_name))
         except InputError as error:
             raise InputError(
                 f"The base model of the adapter {self.source} was not found: its config names "
-                f"{self.base_name!r}. Give the base as the model, and this folder with --adapter."
+                f"{self.base_name!r}. Give the base as the model, and this folder with --adapter. {error}"
             ) from error
 
-    @property
-    def outputs(self) -> int | None:
-        """The size of the classification head that the adapter brings, if it brings one."""
-        return min((shape[0] for key, shape in self.shapes.items() if _HEAD.search(key)), default=None)
+    def pinned(self, base: Any) -> Any:
+        """A base on the hub at the revision that the adapter was trained on, unless another was asked for."""
+        free = isinstance(base, hub.Repository) and base.revision is None and base == self.base_name
+        return hub.repository(base, self.base_revision) if free and self.base_revision else base
+
+    def outputs(self, config: Any, *, trust_remote_code: bool) -> int | None:
+        """The size of the classification head that the adapter brings for a base of this config, if any.
+
+        Each family names its head in its own way, so an empty classifier is built to find it.
+        """
+        import transformers
+
+        if _POOLED_HEAD in self.shapes:
+            return self.shapes[_POOLED_HEAD][0]
+        config = copy.deepcopy(config)
+        config.num_labels = _UNLIKELY_SIZE
+        build = getattr(transformers, huggingface.classifier_loader(config)).from_config
+        try:
+            with huggingface.quiet(), torch.device("meta"):
+                empty = build(config, trust_remote_code=trust_remote_code)
+        except ValueError:  # The family has no classifier.
+            return None
+        head = (name for name, weight in empty.named_parameters() if weight.shape[:1] == (_UNLIKELY_SIZE,))
+        return next((self.shapes[name][0] for name in head if name in self.shapes), None)
+
+    def classes(self, config: Any, *, trust_remote_code: bool) -> list[str]:
+        """What the model with this adapter was trained as. A head that the adapter replaces does not count."""
+        replaced = self.outputs(config, trust_remote_code=trust_remote_code) is not None
+        return [*heads.adapter_classes(self.config), *(() if replaced else config.architectures or ())]
 
     def load_base(
         self, source: str, loader: Callable[[Any], str] | None, *, trust_remote_code: bool
@@ -110,11 +144,14 @@ class AdapterFiles:
         """The base model as a classifier, or by `loader`. The adapter must bring each weight that it lacks."""
         from calibrant.models import pooled
 
-        is_pooled = loader is None and "head.output.weight" in self.shapes
+        is_pooled = loader is None and _POOLED_HEAD in self.shapes
         loader = pooled.backbone_loader if is_pooled else loader or huggingface.classifier_loader
         with torch.random.fork_rng([]):  # A new head's first weights are drawn from the global generator.
             module, absent, misfit = huggingface.load_weights(
-                source, loader, self._describe_head, trust_remote_code=trust_remote_code
+                source,
+                loader,
+                partial(self._describe_head, trust_remote_code),
+                trust_remote_code=trust_remote_code,
             )
             module = pooled.PooledClassifier(module).eval() if is_pooled else module
         if random := [key for key in (*absent, *misfit) if "backbone." * is_pooled + key not in self.shapes]:
@@ -125,15 +162,16 @@ class AdapterFiles:
             )
         return module
 
-    def _describe_head(self, config: Any) -> None:
+    def _describe_head(self, trust_remote_code: bool, config: Any) -> None:
         """PEFT saves no label names, so they come from a config.json that lies with the adapter."""
-        if self.outputs is None:
+        if (outputs := self.outputs(config, trust_remote_code=trust_remote_code)) is None:
             return
-        if config.num_labels != self.outputs:
-            config.num_labels, config.problem_type = self.outputs, None
-        if (file := (self.run or self.folder) / "config.json").is_file():
+        if config.num_labels != outputs:
+            config.num_labels, config.problem_type = outputs, None
+            heads.forget_activation(config)
+        if (file := hub.folder_of(self.run or self.source, "config.json") / "config.json").is_file():
             stored = json.loads(file.read_bytes())
-            if len(stored.get("id2label", ())) == self.outputs:
+            if len(stored.get("id2label", ())) == outputs:
                 config.id2label = {int(index): name for index, name in stored["id2label"].items()}
                 config.label2id = {name: index for index, name in config.id2label.items()}
             config.problem_type = stored.get("problem_type", config.problem_type)
@@ -142,7 +180,7 @@ class AdapterFiles:
         """Put the adapter on a copy of `base`, which shares every weight that the adapter does not replace."""
         import peft
 
-        module = weights.private_copy(base, next(base.parameters()).device)
+        module = weights.private_copy(base)
         for key, parameter in module.named_parameters(remove_duplicate=False):
             if key in self.shapes:
                 parameter.data = parameter.data.clone()
@@ -159,7 +197,9 @@ class AdapterFiles:
             raise self._misfit(name, lines[len(lines) > 1].strip().rstrip(".")[:240]) from error
         self._check_keys(name, report.missing_keys, report.unexpected_keys)
         own = merged_adapter(name)
-        if own is not None and filecmp.cmp(own / WEIGHTS, self.folder / WEIGHTS, shallow=False):
+        if own is not None and filecmp.cmp(
+            hub.folder_of(own) / WEIGHTS, self.folder / WEIGHTS, shallow=False
+        ):
             _take_out_of_base(module)
         return Adapter(wrapper.eval(), self.source, self.folder)
 
@@ -189,14 +229,6 @@ class AdapterFiles:
 
 def _plain(key: str) -> str:
     return key.removeprefix(PREFIX).replace(".base_layer.", ".")
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    with huggingface.as_input_error(f"the adapter {name}"):
-        patterns = ["*.json", "adapter*.safetensors", "vocab*", "merges.txt", "*.model"]
-        return Path(snapshot_download(name, allow_patterns=patterns))
 
 
 def _take_out_of_base(module: nn.Module) -> None:

@@ -1,14 +1,12 @@
 """Any frozen model as a source of features: a classifier, or a text model that has no head."""
 
-import os
-from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from calibrant.core.errors import InputError
-from calibrant.models import huggingface
+from calibrant.models import hub, huggingface
+from calibrant.models.adapter_files import is_adapter_folder
 from calibrant.models.model import Model
 from calibrant.models.opening import open_model
 from calibrant.models.pooled import HEAD_FILE, MeanPooled, backbone_loader
@@ -19,18 +17,18 @@ def open_embedder(
 ) -> Model:
     """As `open_model`. Its features are the input of its final linear layer, or its outputs if it has none."""
     options["trust_remote_code"] = trust_remote_code
-    if not isinstance(model, str | os.PathLike):
+    model = hub.located(model, options.pop("revision", None))
+    if not isinstance(model, str):
         names = [kind.__name__ for kind in type(model).__mro__]
         if huggingface.reads_tokens(model) and not isinstance(model, MeanPooled) and not _classifies(names):
             model = MeanPooled(model.get_encoder() if model.config.is_encoder_decoder else model.base_model)
         return open_model(model, tokenizer=tokenizer, **options)
-    source = huggingface.locate(model if isinstance(model, str) else Path(model))
-    backbone = None if options.get("adapter") else _load_headless(source, trust_remote_code)
+    backbone = None if options.get("adapter") else _load_headless(model, trust_remote_code)
     if backbone is None:
         return open_model(model, tokenizer=tokenizer, **options)
-    opened = open_model(MeanPooled(backbone), tokenizer=source if tokenizer is None else tokenizer, **options)
-    opened.name = opened.source = source
-    return opened
+    return open_model(
+        MeanPooled(backbone), tokenizer=model if tokenizer is None else tokenizer, read_from=model, **options
+    )
 
 
 def _classifies(architectures: list[str]) -> bool:
@@ -39,27 +37,21 @@ def _classifies(architectures: list[str]) -> bool:
 
 def _load_headless(source: str, trust_remote_code: bool) -> Any | None:
     """The text backbone, or None for whatever `open_model` should open or refuse."""
-    folder = Path(source)
-    whole = (folder / "config.json").is_file() and any(folder.glob("*.safetensors"))
-    if folder.is_dir() and (not whole or (folder / HEAD_FILE).is_file()):
+    if is_adapter_folder(source) or hub.holds(source, HEAD_FILE):
         return None
-    with huggingface.quiet(), huggingface.as_input_error(f"the model {source}"), torch.random.fork_rng([]):
-        config = huggingface.load_config(source, trust_remote_code=trust_remote_code)
-        if _classifies(config.architectures or []):
-            return None
-        backbone, report = getattr(transformers, backbone_loader(config)).from_pretrained(
-            source,
-            config=config,
-            use_safetensors=True,
-            trust_remote_code=trust_remote_code,
-            output_loading_info=True,
+    if _classifies(huggingface.load_config(source, trust_remote_code=trust_remote_code).architectures or []):
+        return None
+    backbone: Any
+    with torch.random.fork_rng([]):
+        backbone, absent, misfit = huggingface.load_weights(
+            source, backbone_loader, trust_remote_code=trust_remote_code
         )
     if not huggingface.reads_tokens(backbone):
         raise InputError(
             f"{source} neither reads text nor has a classification head. Give a model that does."
         )
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+    if missing := [key for key in absent if not key.startswith("pooler.")] + misfit:
         raise InputError(f"{source} holds no weights for {missing[0]}. Check it against its config.json.")
-    if report["missing_keys"]:
+    if absent:
         backbone.pooler = None  # It is never read, and its random weights would spoil the fingerprint.
     return backbone.eval()

@@ -1,16 +1,16 @@
 """A model with the other members of its ensemble, which may be adapters on the same base."""
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from operator import or_
 from pathlib import Path
 from typing import Any
 
+from calibrant.models import hub
 from calibrant.models.adapter_files import AdapterFiles, is_adapter_folder, merged_adapter
 from calibrant.models.model import Model
 from calibrant.models.opening import open_model
-from calibrant.models.provenance import Seen, read_seen
+from calibrant.models.provenance import MEMBERS, Seen, read_seen
 
 
 def open_ensemble(
@@ -23,8 +23,8 @@ def open_ensemble(
     main = open_model(model, adapter=adapter, layers=layers, **options)
     base = main.source or model
     is_bare = merged_adapter(base) is None and (main.source is not None or not hasattr(model, "peft_config"))
-    opened = [main]
-    for member in members:
+    opened, options = [main], {**options, "revision": None}
+    for member in map(hub.located, members):
         if is_bare and is_adapter_folder(member):
             opened.append(open_model(base, adapter=member, **options))
         else:
@@ -33,10 +33,20 @@ def open_ensemble(
     return tuple(opened)
 
 
+def other_members(source: Any) -> list[Any]:
+    """The finished members after the first, of an ensemble that `finetune` wrote to this folder or repository."""
+    found: list[Any] = []
+    while isinstance(source, str) and hub.holds(
+        member := hub.inside(source, f"{MEMBERS}/{len(found) + 2}"), "config.json"
+    ):
+        found.append(member)
+    return found
+
+
 def rows_seen(models: Sequence[Model]) -> Seen:
     """The rows that `finetune` used for these models and their adapters."""
     places = [model.source for model in models]
-    places += [str(files.run or files.folder) for _, files in _adapter_files(models)]
+    places += [files.run or files.source for _, files in _adapter_files(models)]
     return reduce(or_, map(read_seen, places), Seen())
 
 
@@ -46,11 +56,12 @@ def adapter_warnings(models: Sequence[Model]) -> list[str]:
 
 def _doubts(model: Any, files: AdapterFiles) -> Iterator[str]:
     """An adapter fits any model of its base's shape, so only its config can give a mistake away."""
-    if model.source is not None and model.source != os.fspath(files.run or ""):
-        revision = files.config.get("revision") or "main"
-        other = Path(files.base_name).name.lower() not in model.source.lower()
-        if other or (revision != "main" and not Path(model.source).is_dir()):
-            base = files.base_name + ("" if revision == "main" else f" at the revision {revision}")
+    if model.source is not None and model.source != files.run:
+        revision, source = files.base_revision, model.source
+        other = Path(files.base_name).name.lower() not in source.lower()
+        moved = isinstance(source, hub.Repository) and revision not in (None, source.revision, source.commit)
+        if other or moved:
+            base = files.base_name + ("" if revision is None else f" at the revision {revision}")
             yield (
                 f"The adapter {files.source} was trained on {base}, but is used on {model.name}. "
                 "Check that these are the same model."
@@ -65,7 +76,7 @@ def _doubts(model: Any, files: AdapterFiles) -> Iterator[str]:
 
 def _adapter_files(models: Sequence[Model]) -> list[tuple[Model, AdapterFiles]]:
     return [
-        (model, AdapterFiles.read(model.adapter.folder))
+        (model, AdapterFiles.read(model.adapter.source))
         for model in models
         if model.adapter is not None and model.adapter.folder is not None
     ]

@@ -2,9 +2,8 @@
 
 import json
 import sys
-import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from calibrant.core.errors import InputError
-from calibrant.core.task import TaskKind
-from calibrant.models import weights
+from calibrant.core.memory import is_out_of_memory
+from calibrant.models import hub, weights
+from calibrant.models.hub import locate as locate
+from calibrant.models.quiet import quiet as quiet
 from calibrant.models.writing import as_os_error, open_up_weights
 
-_LOADING = threading.RLock()  # transformers keeps its logging and loading state in globals
+_TOKENIZER_FILES = (
+    *("tokenizer*", "*.tokenizer", "*vocab*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("*.model", "*.spm", "*.tiktoken", "tekken.json", "bpe.codes", "dict.txt", "word_*.json"),
+    *("normalizer.json", "emoji.json", "byte_maps.json", "chat_template.*"),
+)
+_CROSS_ENCODER = "config_sentence_transformers.json"
 
 
 def is_pretrained(module: object) -> bool:
@@ -29,48 +35,15 @@ def reads_tokens(module: Any) -> bool:
     return is_pretrained(module) and module.main_input_name == "input_ids"
 
 
-@contextmanager
-def quiet() -> Iterator[None]:
-    """Hide transformers' progress bars and load reports, then put its settings back."""
-    from transformers.utils import logging
-
-    with _LOADING:
-        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity(logging.CRITICAL)
-        if bars:
-            logging.disable_progress_bar()
-        try:
-            yield
-        finally:
-            logging.set_verbosity(verbosity)
-            if bars:
-                logging.enable_progress_bar()
-
-
-def locate(model: str | Path, what: str = "model", files: str = "config.json and model.safetensors") -> str:
-    """A folder's absolute path, or a hub name. What looks like a path is never looked up on the hub."""
-    text, path = str(model), Path(model).expanduser()
-    if not text.strip():
-        raise InputError(f"The {what}'s name is empty. Give a folder or a name on the Hugging Face hub.")
-    if path.is_dir():
-        return str(path.resolve())
-    if path.exists():
-        raise InputError(f"{text} is a file. Give the folder that holds {files}.")
-    local = isinstance(model, Path) or text.startswith((".", "~")) or text.endswith("/") or path.is_absolute()
-    if local or len(path.parts) > 2 or (len(path.parts) == 2 and path.parent.is_dir()):
-        raise InputError(f"The {what} folder {text} does not exist. Check the path.")
-    return text
-
-
 def load_classifier(source: str, *, trust_remote_code: bool) -> nn.Module:
     """A text, image or audio classifier, or a text backbone with the pooled head that `finetune` gave it."""
     from calibrant.models import pooled
 
-    is_pooled = (Path(source) / pooled.HEAD_FILE).is_file()
+    is_pooled = hub.holds(source, pooled.HEAD_FILE)
     loader = pooled.backbone_loader if is_pooled else classifier_loader
     module = load_trained(source, loader, "classification", trust_remote_code=trust_remote_code)
     with quiet(), as_input_error(f"the head of {source}"):
-        return pooled.PooledClassifier.load(module, Path(source)) if is_pooled else module
+        return pooled.PooledClassifier.load(module, hub.folder_of(source)) if is_pooled else module
 
 
 def classifier_loader(config: Any) -> str:
@@ -109,19 +82,15 @@ def load_weights(
     trust_remote_code: bool,
 ) -> tuple[nn.Module, list[str], list[str]]:
     """A model, the weights that its checkpoint lacks, and those of another shape. `adjust` edits the config."""
-    folder = Path(source)
-    if folder.is_dir() and not (folder / "config.json").is_file():
-        raise InputError(f"{source} has no config.json. Give a folder written by save_pretrained.")
-    if folder.is_dir() and not any(folder.glob("*.safetensors")):
-        raise _pickled(f"{source} has no .safetensors weights")
     import transformers
 
     config = load_config(source, trust_remote_code=trust_remote_code)
+    folder = _weights_folder(source, config)
     with quiet(), as_input_error(f"the model {source}"):
         adjust(config)
         load = partial(
             getattr(transformers, loader(config)).from_pretrained,
-            source,
+            str(folder),
             config=config,
             use_safetensors=True,
             trust_remote_code=trust_remote_code,
@@ -131,41 +100,48 @@ def load_weights(
         module, report = load()
         if _has_own_adapter(module):  # The report then covers the adapter alone.
             _refuse_random(source, module.state_dict(), load()[0].state_dict())
+    module.name_or_path = module.config.name_or_path = str(source)
     return module, sorted(report["missing_keys"]), sorted(key for key, *_ in report["mismatched_keys"])
 
 
 def load_config(source: str, *, trust_remote_code: bool) -> Any:
-    """A model's config, unless loading the model would unpickle a file, or run code that is not trusted."""
+    """A model's config, unless loading the model would run code that is not trusted."""
     import transformers
 
+    folder = hub.folder_of(source, "config.json", _CROSS_ENCODER, *["*.py"] * trust_remote_code)
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{source} has no config.json. Give a folder written by save_pretrained.")
     with quiet(), as_input_error(f"the model {source}"):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-        named = _named_weight_files(source, config)
-    if pickles := [name for name in named if not name.endswith(".safetensors")]:
-        raise _pickled(f"{source} has weights in {pickles[0]}")
+        config = transformers.AutoConfig.from_pretrained(str(folder), trust_remote_code=trust_remote_code)
+        file = folder / _CROSS_ENCODER
+        if file.is_file() and (named := json.loads(file.read_bytes()).get("activation_fn")):
+            config.sentence_transformers = {"activation_fn": named}
     if not trust_remote_code and _names_hub_kernel(config):
         raise _untrusted(f"the model {source}")
+    config.name_or_path = str(source)
     config.output_attentions = False  # With it, a model that uses fused attention cannot be saved.
     return config
 
 
-def _named_weight_files(source: str, config: Any) -> list[str]:
-    """The files that a config, an index or an adapter makes transformers read, even with `use_safetensors`."""
-    from transformers.utils import cached_file
-
-    def find(name: str) -> str | None:
-        with suppress(OSError):
-            return cached_file(source, name)
-        return None
-
+def _weights_folder(source: str, config: Any) -> Path:
+    """With all that the config, an index or an adapter makes transformers read, unless some of it is a pickle."""
     entry = getattr(config, "transformers_weights", None) or "model.safetensors.index.json"
     names = [entry]
     if entry.endswith(".index.json"):
-        index = find(entry)
-        names = list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
-    if find("adapter_config.json") and not find("adapter_model.safetensors"):
+        names = ["model.safetensors"]
+        if hub.holds(source, entry):
+            with as_input_error(f"the model {source}"):
+                names = sorted(
+                    set(json.loads((hub.folder_of(source) / entry).read_bytes())["weight_map"].values())
+                )
+    if hub.holds(source, "adapter_config.json") and not hub.holds(source, "adapter_model.safetensors"):
         names.append("adapter_model.bin")
-    return names
+    if pickles := [name for name in names if not name.endswith(".safetensors")]:
+        raise _pickled(f"{source} has weights in {pickles[0]}")
+    folder = hub.folder_of(source, *names, "model.safetensors", "generation_config.json")
+    if not any((folder / name).is_file() for name in (*names, "model.safetensors")):
+        raise _pickled(f"{source} has no .safetensors weights")
+    return folder
 
 
 def _names_hub_kernel(config: Any) -> bool:
@@ -208,22 +184,28 @@ def save_weights(module: Any, folder: Path) -> None:
             "transformers itself put an adapter on this model, and would save that adapter alone. Save without "
             "the model, or fit again on the base model with the adapter's folder as adapter=."
         )
-    pristine: Any = weights.private_copy(module, torch.device("cpu"))
+    pristine: Any = weights.private_copy(module)
+    # transformers cannot undo what it did to read a quantised checkpoint, and has no need to.
+    options = {"save_original_format": False} if weights.is_quantised(module) else {}
     with quiet(), as_os_error(folder):
-        pristine.save_pretrained(folder)
+        pristine.save_pretrained(folder, **options)
     open_up_weights(folder / "config.json")
 
 
 def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any | None:
     """The tokenizer kept with a model, or None if it has none."""
-    folder = Path(source)
-    patterns = ("tokenizer*", "vocab*", "*.model")
-    if folder.is_dir() and not any(any(folder.glob(pattern)) for pattern in patterns):
+    folder = hub.folder_of(source, "config.json", *_TOKENIZER_FILES)
+    if not any(any(folder.glob(pattern)) for pattern in ("tokenizer*", "vocab*", "*.model")):
         return None
     import transformers
 
+    place, options = str(folder), {}
+    if isinstance(source, hub.Repository) and not source.inner:
+        # transformers corrects the tokenizers of some models by name. A model's own code may ask for any file.
+        place, options = str(source), {"revision": source.commit, "local_files_only": not trust_remote_code}
     with quiet(), as_input_error(f"the tokenizer of {source}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        load = transformers.AutoTokenizer.from_pretrained
+        tokenizer = load(place, trust_remote_code=trust_remote_code, **options)
     # Without a vocabulary file, transformers builds a tokenizer that knows only its special tokens.
     return tokenizer if len(tokenizer) > len(set(tokenizer.all_special_ids)) + 1 else None
 
@@ -232,9 +214,9 @@ def load_tokenizer(source: str, *, trust_remote_code: bool) -> Any | None:
 def as_input_error(what: str) -> Iterator[None]:
     try:
         yield
-    except (MemoryError, InputError):
-        raise
     except Exception as error:  # Each file format and the hub client has error types of its own.
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
         if "trust_remote_code" in str(error):
             raise _untrusted(what) from error
         reason = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
@@ -256,15 +238,6 @@ def position_limit(module: Any) -> int | None:
 def label_names(config: Any) -> tuple[str, ...] | None:
     names = tuple(str(name) for _, name in sorted(config.id2label.items()))
     return None if all(name == f"LABEL_{index}" for index, name in enumerate(names)) else names
-
-
-def declared_task(config: Any) -> TaskKind | None:
-    kinds: dict[str, TaskKind] = {
-        "regression": "regression",
-        "single_label_classification": "binary" if config.num_labels <= 2 else "multiclass",
-        "multi_label_classification": "binary" if config.num_labels == 1 else "multilabel",
-    }
-    return kinds.get(getattr(config, "problem_type", None) or "")
 
 
 def settings(config: Any) -> dict[str, Any]:

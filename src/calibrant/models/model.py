@@ -17,7 +17,7 @@ from calibrant.core.encoded import Encoded, Inputs, Progress, Watcher, no_progre
 from calibrant.core.errors import InputError
 from calibrant.core.spill import empty_states
 from calibrant.models import cache as shards
-from calibrant.models import huggingface, weights
+from calibrant.models import heads, huggingface, weights
 from calibrant.models.adapter import Adapter
 from calibrant.models.affine import AffineLayers
 from calibrant.models.anatomy import FEATURES, LAYER, LOGITS, VARIANCE, Anatomy, agree, check_finite
@@ -46,6 +46,7 @@ class Model:
     """Made by `open_model`. The first call that is given rows inspects the model, if nothing has yet.
 
     With an `adapter`, `name` and `source` are those of the base model, and `fingerprint` covers both.
+    `dtype` is that of its `Placement`.
     """
 
     def __init__(
@@ -55,8 +56,9 @@ class Model:
         source: str | None,
         layers: Sequence[str] | None,
         adapter: Adapter | None = None,
+        dtype: str | None = None,
     ) -> None:
-        self.adapter = adapter
+        self.adapter, self.dtype, self.edition = adapter, dtype, network.edition
         self._original, self._network, self._layers = original, network, layers
         self._lock = threading.RLock()
         self._inspected: Anatomy | None = None
@@ -65,7 +67,7 @@ class Model:
         self.name, self.source, self.max_length = network.name, source, network.max_length
         self.takes_text = network.tokenizer is not None or huggingface.reads_tokens(original)
         self.label_names = huggingface.label_names(self._config) if network.pretrained else None
-        self.declared_task = huggingface.declared_task(self._config) if network.pretrained else None
+        self.declared_task = heads.declared_task(self._config) if network.pretrained else None
         self.fingerprint = weights.fingerprint(original) if adapter is None else _joined(adapter.fingerprints)
         self.tokenizer_fingerprint = None if network.tokenizer is None else network.tokenizer.fingerprint
         # All that decides a row's encoding, other than the row and the layers.
@@ -81,6 +83,11 @@ class Model:
     head_problem: str | None
     head_dropout: float
     layer_names: tuple[str, ...]
+
+    def follow_edition(self, edition: int) -> None:
+        """Read rows as a saved predictor's were read. It must come before the model first runs."""
+        self.edition = edition
+        self._network.follow_edition(edition)
 
     def inspect(self, sample: Inputs) -> None:
         """Run a few rows, and set `outputs`, `head`, `head_problem`, `head_dropout` and `layer_names`."""
@@ -163,7 +170,11 @@ class Model:
                 assert isinstance(shard, TextInputs | TensorInputs)
                 parts = {name: part[span.start : span.stop] for name, part in whole.items()}
                 parts |= {LAYER + name: part[span.start : span.stop] for name, part in states.items()}
-                path = shards.shard_path([self.settings, list(taps)], shard.digest()) if cache else None
+                path = (
+                    shards.shard_path([self.settings, list(taps), self.edition], shard.digest())
+                    if cache
+                    else None
+                )
                 cost = None if path is None else shards.read_shard(path, parts)
                 cached = cost is not None and self._still_holds(anatomy, shard, taps, parts)
                 if self._all_agree(processes, shard, cached) and cost is not None:

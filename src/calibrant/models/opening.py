@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from calibrant.core.errors import InputError
-from calibrant.models import huggingface, options, weights
+from calibrant.models import heads, hub, huggingface, options, weights
 from calibrant.models.adapter import PREFIX, Adapter
 from calibrant.models.adapter_files import AdapterFiles, is_adapter_folder
 from calibrant.models.model import Model
@@ -31,34 +31,41 @@ def open_model(
     trust_remote_code: bool = False,
     adapter: str | os.PathLike[str] | None = None,
     letters: Sequence[str] | None = None,
-    plain: bool = False,
+    fitted: bool = False,
+    read_from: str | None = None,
 ) -> Model:
     """Open a hub name, a folder, a loaded Hugging Face model or any `nn.Module`, which is never changed.
 
-    With `letters`, it is a language model that chooses among options. With `plain`, a PeftModel is a module
-    like any other, as it is for predictors that record no adapter.
+    With `letters`, it is a language model that chooses among options. With `fitted`, it is that of a saved
+    predictor, whose fingerprint says what it is, whatever its config names. `read_from` is the source of a
+    module that the caller has just loaded.
     """
     asked = None if device is None else weights.parse_device(device)
     if max_length is not None and not (isinstance(max_length, Integral) and int(max_length) > 0):
         raise InputError(f"max_length is {max_length!r}. Give a positive number of tokens.")
-    model, files = (model, None) if plain else base_and_adapter(model, adapter)
-    source, module = _load(model, files, letters is not None, trust_remote_code)
-    attached = None if plain else Adapter.within(module)
+    weights.check_dtype(dtype)
+    model, files = base_and_adapter(hub.located(model, revision), adapter)
+    source = model if isinstance(model, str) else read_from
+    if not fitted:
+        _check_task(model, files, letters is not None, trust_remote_code)
+    module = _load(model, files, letters is not None, trust_remote_code)
+    attached = Adapter.within(module)
     name = source or type(module if attached is None else attached.module).__name__
     if files is not None:
         attached = files.attach(module, name)
         if tokenizer is None:
-            trained_with = str(files.run or files.folder)
+            trained_with = files.run or files.source
             tokenizer = huggingface.load_tokenizer(trained_with, trust_remote_code=trust_remote_code)
     module = module if attached is None else attached.module
     found = find_tokenizer(module, source, tokenizer, trust_remote_code)
     reader = _reader(found, module, name, letters)
     length = choose_max_length(module, name, reader, None if max_length is None else int(max_length))
-    network = Network(module, name, weights.choose_device(module, asked), reader, length)
+    placed = weights.place(module, asked, dtype, from_files=source is not None)
+    network = Network(placed.module, str(name), placed.device, reader, length)
     names = None if layers is None else [layers] if isinstance(layers, str) else [str(n) for n in layers]
     if names is not None and attached is not None:
         names = [layer.removeprefix(PREFIX) for layer in names]
-    return Model(module, network, source, names, attached)
+    return Model(module, network, source, names, attached, placed.dtype)
 
 
 def base_and_adapter(model: Any, adapter: Any) -> tuple[Any, AdapterFiles | None]:
@@ -68,29 +75,50 @@ def base_and_adapter(model: Any, adapter: Any) -> tuple[Any, AdapterFiles | None
     if is_adapter_folder(model):
         files = AdapterFiles.read(model)
         return files.own_base(), files
-    return model, None if adapter is None else AdapterFiles.read(adapter)
+    if adapter is None:
+        return model, None
+    files = AdapterFiles.read(adapter)
+    return files.pinned(model), files
 
 
 def generates_text(model: Any, adapter: Any, *, trust_remote_code: bool) -> bool:
     """Whether this is a language model, with no adapter that makes a classifier of it."""
-    model, files = base_and_adapter(model, adapter)
-    if files is not None and files.outputs is not None:
+    model, files = base_and_adapter(hub.located(model), adapter)
+    base = model if isinstance(model, str) else unwrap(model)
+    if not options.is_language_model(base, trust_remote_code=trust_remote_code):
         return False
-    base = model if isinstance(model, str | os.PathLike) else unwrap(model)
-    return options.is_language_model(base, trust_remote_code=trust_remote_code)
+    return (
+        files is None
+        or files.outputs(_config(base, trust_remote_code), trust_remote_code=trust_remote_code) is None
+    )
 
 
-def _load(
-    model: Any, files: AdapterFiles | None, language: bool, trust_remote_code: bool
-) -> tuple[str | None, nn.Module]:
-    if not isinstance(model, str | os.PathLike):
-        return None, unwrap(model)
-    source = huggingface.locate(model if isinstance(model, str) else Path(model))
+def _config(model: Any, trust_remote_code: bool) -> Any:
+    if isinstance(model, str):
+        return huggingface.load_config(model, trust_remote_code=trust_remote_code)
+    return model.config
+
+
+def _check_task(model: Any, files: AdapterFiles | None, language: bool, trust_remote_code: bool) -> None:
+    """A module in memory has the class that its user chose."""
+    if not isinstance(model, str):
+        return
+    config = _config(model, trust_remote_code)
+    if files is None:
+        heads.check_task(model, config.architectures, language=language)
+    else:
+        classes = files.classes(config, trust_remote_code=trust_remote_code)
+        heads.check_task(f"{model} with the adapter {files.source}", classes, language=language)
+
+
+def _load(model: Any, files: AdapterFiles | None, language: bool, trust_remote_code: bool) -> nn.Module:
+    if not isinstance(model, str):
+        return unwrap(model)
     if files is not None:
         loader = options.language_loader if language else None
-        return source, files.load_base(source, loader, trust_remote_code=trust_remote_code)
+        return files.load_base(model, loader, trust_remote_code=trust_remote_code)
     load = options.load_language_model if language else huggingface.load_classifier
-    return source, load(source, trust_remote_code=trust_remote_code)
+    return load(model, trust_remote_code=trust_remote_code)
 
 
 def _reader(tokenizer: Any, module: Any, name: str, letters: Sequence[str] | None) -> Tokenizer | None:
@@ -122,7 +150,7 @@ def unwrap(model: object) -> nn.Module:
 
 def find_tokenizer(module: Any, source: str | None, given: Any, trust_remote_code: bool) -> Any | None:
     if isinstance(given, str | Path):
-        found = huggingface.load_tokenizer(huggingface.locate(given), trust_remote_code=trust_remote_code)
+        found = huggingface.load_tokenizer(hub.locate(given), trust_remote_code=trust_remote_code)
         if found is None:
             raise InputError(f"{given} holds no tokenizer. Give a folder written by its save_pretrained.")
         return found
@@ -131,7 +159,7 @@ def find_tokenizer(module: Any, source: str | None, given: Any, trust_remote_cod
     if source is not None:
         return huggingface.load_tokenizer(source, trust_remote_code=trust_remote_code)
     with suppress(InputError):  # Token ids need none, and texts get a message of their own.
-        origin = huggingface.locate(module.name_or_path)
+        origin = hub.locate(module.name_or_path)
         return huggingface.load_tokenizer(origin, trust_remote_code=trust_remote_code)
     return None
 

@@ -15,7 +15,9 @@ class ModelReference(Record, tag="model-reference"):
 
     `source` is a hub name or an absolute folder, a folder inside the predictor's if `included`, or None for a
     module that was only ever in memory. `adapter` is the same for its adapter, if `adapter_fingerprint` says
-    that it has one.
+    that it has one. `revision` and `adapter_revision` are their commits on the hub, and a name that has one may
+    go on with a folder in the repository. `dtype` is the precision to run in, or None to go by the device.
+    `edition` says how rows were read: see `Network.follow_edition`.
     """
 
     name: str
@@ -26,6 +28,10 @@ class ModelReference(Record, tag="model-reference"):
     max_length: int | None
     adapter: str | None = None
     adapter_fingerprint: str | None = None
+    revision: str | None = None
+    adapter_revision: str | None = None
+    dtype: str | None = "auto"
+    edition: int = 1
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import transformers
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.models import huggingface
+from calibrant.models import heads, huggingface, weights
 from calibrant.models.adapter_files import is_adapter_folder
 from calibrant.models.pooled import PooledClassifier, backbone_loader
 from calibrant.models.tokenizer import Tokenizer
@@ -29,6 +29,10 @@ def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: boo
     )
     if not huggingface.reads_tokens(module):
         raise InputError(f"{source} does not read text. Give a text model.")
+    if weights.is_quantised(module):
+        raise InputError(
+            f"{source} is quantised, so it cannot be trained. Give the model that it was made from."
+        )
     module.float()  # Of a model with several parts, the text part may have gone by a config of its own.
     if head == "pooled":
         module = PooledClassifier(module)
@@ -53,6 +57,7 @@ def load_causal(source: str, *, trust_remote_code: bool) -> Any:
         masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if (masked or config.is_encoder_decoder) and not getattr(config, "is_decoder", False):
             raise InputError(f"{source} is not a causal language model. Give one such as GPT-2.")
+        heads.check_task(source, config.architectures, language=True)
         return "AutoModelForCausalLM"
 
     options = {"trust_remote_code": trust_remote_code}
@@ -81,6 +86,7 @@ def save_tokenizer(tokenizer: Tokenizer, length: int | None, folder: Path) -> No
 
 def _describe(config: Any, task: Task) -> None:
     config.dtype = torch.float32  # which the weights are then loaded in
+    heads.forget_activation(config)
     config.id2label = dict(enumerate(task.labels))
     config.label2id = {label: index for index, label in enumerate(task.labels)}
     config.problem_type = _PROBLEMS.get(task.kind, "single_label_classification")

@@ -19,6 +19,7 @@ from calibrant.data.qa_judges import Question
 from calibrant.models.qa.answerer import Answerer
 from calibrant.models.qa.evidence import Answer, Reading
 from calibrant.models.qa.opening import open_answerer
+from calibrant.models.weights import OWN
 from calibrant.storage.answer import AnswerPackage
 from calibrant.workflows.frames import beside
 from calibrant.workflows.predict import LoadOptions
@@ -71,11 +72,13 @@ class DeployedAnswerer:
             folder,
             options.model,
             options.member,
-            lambda source, _: open_answerer(
+            lambda source, reference: open_answerer(
                 source,
                 package.reading,
                 tokenizer=options.tokenizer,
                 device=options.device,
+                # A record that names no precision is of a model that ran as it does by default.
+                dtype=options.dtype or (None if reference.dtype == OWN else reference.dtype),
                 trust_remote_code=options.trust_remote_code,
             ),
         )

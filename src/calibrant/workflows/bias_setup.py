@@ -3,7 +3,6 @@
 import os
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,11 +97,11 @@ def open_decoder(model: Any, device: str | None) -> tuple[Any, str | None, torch
     asked = None if device is None else weights.parse_device(device)
     source = None
     if isinstance(model, str | os.PathLike):
-        if is_adapter_folder(model):
+        source = huggingface.locate(model)
+        if is_adapter_folder(source):
             raise InputError(
                 f"{model} holds an adapter alone. Merge it into its base with merge_and_unload, and give that."
             )
-        source = huggingface.locate(model if isinstance(model, str) else Path(model))
         model = load_causal(source, trust_remote_code=False)
     module = unwrap(model)
     check_decoder(module, source or type(module).__name__)

@@ -19,10 +19,12 @@ from calibrant.core.task import Task, TaskKind
 from calibrant.data import Rows, Table
 from calibrant.data.cells import listed
 from calibrant.data.vocabulary import Vocabulary
+from calibrant.methods.absent import Spared
 from calibrant.methods.posterior.predictors import GaussianHead, HeadDraws
 from calibrant.methods.sharpness import Sharpened
 from calibrant.models import Model, TextInputs, open_model
-from calibrant.models.provenance import other_members
+from calibrant.models.ensemble import other_members
+from calibrant.models.hub import located
 from calibrant.storage.package import Package
 from calibrant.storage.records import INDEX, SUBFOLDER, predictor_folder, read_record, write_record
 from calibrant.training.seeds import derive
@@ -134,16 +136,17 @@ def _open(given: Any, options: LoadOptions, max_length: int | None) -> Iterator[
     if isinstance(given, Deployed):
         yield Teacher(name, given.encoder.models, given.package.predictor, given.package.task)
     elif isinstance(given, str | os.PathLike | nn.Module):
-        members = [] if isinstance(given, nn.Module) else other_members(given)
+        members = other_members(given := located(given))
         for number, source in enumerate([given, *members], 1):
             model = open_model(
                 source,
                 device=options.device,
+                dtype=options.dtype,
                 max_length=max_length,
                 trust_remote_code=options.trust_remote_code,
             )
             if number == 1:
-                name = str((model.adapter and model.adapter.folder) or model.name)
+                name = str((model.adapter and model.adapter.source) or model.name)
             yield Teacher(f"{name} (member {number})" if members else name, (model,))
     else:
         raise InputError(
@@ -169,7 +172,7 @@ def with_draws(teachers: Sequence[Teacher], count: int, seed: int) -> list[Teach
 
 
 def _drawn(teacher: Teacher, count: int, seed: int) -> Teacher:
-    predictor = teacher.predictor
+    predictor = teacher.predictor.inner if isinstance(teacher.predictor, Spared) else teacher.predictor
     if isinstance(predictor, GaussianHead):
         generator = torch.Generator().manual_seed(derive(seed, "draws"))
         noise = torch.randn(count, *predictor.mean.shape, generator=generator, dtype=predictor.mean.dtype)

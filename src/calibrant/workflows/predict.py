@@ -37,6 +37,17 @@ class LoadOptions:
     dtype: str | None = None
     trust_remote_code: bool = False
 
+    def for_model(self, reference: ModelReference) -> dict[str, Any]:
+        """The arguments of `open_model` that run it as it was fitted."""
+        return {
+            "device": self.device,
+            "dtype": self.dtype or reference.dtype,
+            "max_length": reference.max_length,
+            "tokenizer": self.tokenizer,
+            "trust_remote_code": self.trust_remote_code,
+            "fitted": True,
+        }
+
 
 class Deployed(TaskService[Package, Found]):
     """A package with its models open."""
@@ -55,13 +66,9 @@ class Deployed(TaskService[Package, Found]):
                 source, adapter = with_adapter(reference, folder, source, adapter, flag)
             model = open_model(
                 source,
-                device=options.device,
-                max_length=reference.max_length,
-                tokenizer=options.tokenizer,
-                trust_remote_code=options.trust_remote_code,
                 adapter=adapter,
                 letters=package.task.labels if package.task.options else None,
-                plain=reference.adapter_fingerprint is None,
+                **options.for_model(reference),
             )
             if opened:
                 model.share_base(opened[0])

@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from calibrant.core.errors import InputError
 from calibrant.core.records import Record
 from calibrant.data.cells import counted
+from calibrant.models import Model, hub
 from calibrant.models.adapter import Adapter
 from calibrant.models.adapter_files import is_adapter_folder, merged_adapter
 from calibrant.storage.folders import OutputFolder
@@ -21,6 +22,7 @@ class Weights(Protocol):
 
     name: str
     source: str | None
+    dtype: str | None
     max_length: int | None
     fingerprint: str
     tokenizer_fingerprint: str | None
@@ -33,11 +35,24 @@ W = TypeVar("W", bound=Weights)
 
 def reference_to(model: Weights) -> ModelReference:
     reference = ModelReference(
-        model.name, model.source, False, model.fingerprint, model.tokenizer_fingerprint, model.max_length
+        model.name,
+        model.source and str(model.source),
+        False,
+        model.fingerprint,
+        model.tokenizer_fingerprint,
+        model.max_length,
+        revision=hub.commit_of(model.source),
+        dtype=model.dtype,
+        edition=getattr(model, "edition", 1),
     )
     if (adapter := _adapter_of(model)) is None:
         return reference
-    return replace(reference, adapter=adapter.source, adapter_fingerprint=adapter.fingerprints[1])
+    return replace(
+        reference,
+        adapter=adapter.source and str(adapter.source),
+        adapter_fingerprint=adapter.fingerprints[1],
+        adapter_revision=hub.commit_of(adapter.source),
+    )
 
 
 def _adapter_of(model: Weights) -> Adapter | None:
@@ -66,10 +81,12 @@ def save_with_models(
                 if (adapter := _adapter_of(model)) is not None:  # Adapters on one base share its folder.
                     base = bases.setdefault((adapter.fingerprints[0], model.tokenizer_fingerprint), name)
                     adapter.save(staging / f"{name}-adapter")
-                    reference = replace(reference, adapter=f"{name}-adapter")
+                    reference = replace(reference, adapter=f"{name}-adapter", adapter_revision=None)
                 if base == name:
                     model.save(staging / name)
-                reference = replace(reference, name=Path(model.name).name, source=base, included=True)
+                reference = replace(
+                    reference, name=Path(model.name).name, source=base, included=True, revision=None
+                )
             references.append(reference)
         write_record(staging, record_with(tuple(references)))
 
@@ -93,7 +110,9 @@ def reopen(
     opened = []
     for index, (reference, source) in enumerate(zip(references, given, strict=False)):
         flag = "--member" if index else "--model"
-        one = opener(locate(reference, folder, flag) if source is None else source, reference)
+        one = opener(locate(reference, folder, flag) if source is None else hub.located(source), reference)
+        if isinstance(one, Model):
+            one.follow_edition(reference.edition)
         if reference.adapter_fingerprint not in (None, reference_to(one).adapter_fingerprint):
             raise InputError(
                 f"{one.name} does not have the adapter that the predictor {folder} was fitted with "
@@ -121,10 +140,12 @@ def locate(reference: ModelReference, folder: Path, flag: str) -> str:
         raise InputError(
             f"{folder} was fitted on a {reference.name} in memory. Pass it again: calibrant.load(path, model=...)."
         )
+    if reference.revision is not None:
+        return hub.repository(reference.source, reference.revision)
     place = folder / reference.source if reference.included else Path(reference.source)
     if place.is_absolute() and not place.is_dir():
         raise InputError(f"The predictor's model is no longer at {place}. Say where it is now with {flag}.")
-    return str(place) if reference.included else reference.source
+    return hub.locate(place) if reference.included else hub.locate(reference.source)
 
 
 def with_adapter(
@@ -142,9 +163,11 @@ def with_adapter(
         raise InputError(
             f"{folder} was fitted with an adapter in memory. Pass the PeftModel as model=, or its folder as adapter=."
         )
+    if reference.adapter_revision is not None:
+        return given, hub.repository(reference.adapter, reference.adapter_revision)
     place = folder / reference.adapter if reference.included else Path(reference.adapter)
     if not place.is_absolute() or place.is_dir():
-        return given, str(place)
+        return given, str(place) if reference.included else reference.adapter
     if (own := merged_adapter(given)) is None:
         raise InputError(f"The predictor's adapter is no longer at {place}. Say where it is now with {flag}.")
     return given, own
@@ -155,7 +178,7 @@ def following(references: Sequence[ModelReference], model: Any) -> list[ModelRef
     if not isinstance(model, str | os.PathLike) or is_adapter_folder(model):
         return list(references)
     return [
-        replace(reference, source=os.fspath(Path(model).expanduser()))
+        replace(reference, source=os.fspath(model), revision=None)
         if index and reference.adapter and reference.source == references[0].source and not reference.included
         else reference
         for index, reference in enumerate(references)

@@ -14,6 +14,7 @@ from torch import nn
 
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
+from calibrant.core.memory import in_halves
 from calibrant.data.qa_judges import Question
 from calibrant.models import batching, huggingface, weights
 from calibrant.models.dropout import FixedDropout, dropout_on
@@ -35,15 +36,16 @@ class Answerer:
         original: nn.Module,
         tokenizer: Tokenizer,
         reading: Reading,
-        device: torch.device,
+        placed: weights.Placement,
         source: str | None,
     ) -> None:
-        self.source, self.name, self.reading = source, source or type(original).__name__, reading
+        self.source, self.name, self.reading = source, str(source or type(original).__name__), reading
+        self.dtype, device = placed.dtype, placed.device
         self.max_length: int | None = reading.max_length
         self.fingerprint = weights.fingerprint(original)
         self.tokenizer_fingerprint: str | None = tokenizer.fingerprint
         self._original, self._tokenizer, self._edits = original, tokenizer, weights.edit_count(original)
-        self._module: Any = weights.private_copy(original, device)
+        self._module: Any = weights.private_copy(placed.module, device)
         kind = ExtractiveReader if reading.kind == "extractive" else GenerativeReader
         self._reader: Reader[Any] = kind(tokenizer.inner, reading)
         self._budget = batching.CPU_TOKENS if device.type == "cpu" else batching.ACCELERATOR_TOKENS
@@ -52,7 +54,7 @@ class Answerer:
         self._key = digest(
             [self.fingerprint, type(original).__name__, huggingface.settings(self._module.config)],
             [tokenizer.settings, tokenizer.inner.chat_template, generation and generation.to_diff_dict()],
-            [vars(reading), weights.float_type(original), device.type],
+            [vars(reading), weights.float_type(self._module), device.type],
         )
 
     @contextmanager
@@ -85,7 +87,8 @@ class Answerer:
             progress("Answering", len(traces), total)
             for batch in self._batches({key: prompt.size for key, prompt in missing.items()}):
                 start = time.perf_counter()
-                found = self._reader.read(self._module, [missing[key] for key in batch])
+                parts = in_halves(partial(self._reader.read, self._module), [missing[key] for key in batch])
+                found = [trace for part in parts for trace in part]
                 for key, trace in zip(batch, found, strict=True):
                     traces[key] = _timed(self._finite(trace), start, len(batch))
                 for key in batch:

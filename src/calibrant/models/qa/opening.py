@@ -2,14 +2,12 @@
 
 import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
-import torch
 from torch import nn
 
 from calibrant.core.errors import InputError
-from calibrant.models import huggingface, weights
+from calibrant.models import hub, huggingface, weights
 from calibrant.models.opening import find_tokenizer, unwrap
 from calibrant.models.qa.answerer import Answerer
 from calibrant.models.qa.evidence import Reading
@@ -37,12 +35,10 @@ def open_answerer(
 ) -> Answerer:
     """What `reading` leaves empty or zero is set from the model."""
     asked = None if device is None else weights.parse_device(device)
-    source = None
-    if isinstance(model, str | os.PathLike):
-        source = huggingface.locate(model if isinstance(model, str) else Path(model))
-        module = _load(source, trust_remote_code)
-    else:
-        module = unwrap(model)
+    weights.check_dtype(dtype)
+    model = hub.located(model, revision)
+    source = model if isinstance(model, str) else None
+    module: Any = unwrap(model) if source is None else _load(source, trust_remote_code)
     name = source or type(module).__name__
     if not huggingface.reads_tokens(module):
         raise InputError(f"{name} is not a transformers model of text. Give one, or its name or folder.")
@@ -53,15 +49,13 @@ def open_answerer(
     reader = Tokenizer(found)
     if kind == "extractive" and not found.is_fast:
         raise InputError(f"The tokenizer of {name} cannot map tokens back to text. Give its fast tokenizer.")
-    place = weights.choose_device(module, asked)
-    if source is not None and place.type == "cpu" and weights.float_type(module) != torch.float64:
-        module.float()  # most CPUs are many times slower in half precision
-    return Answerer(module, reader, _completed(reading, kind, module, reader, name), place, source)
+    placed = weights.place(module, asked, dtype, from_files=source is not None)
+    return Answerer(module, reader, _completed(reading, kind, module, reader, name), placed, source)
 
 
 def open_member(model: ModelSource, main: Answerer, **options: Any) -> Answerer:
     """A model whose steps line up with those of `main`."""
-    member = open_answerer(model, main.reading, **options)
+    member = open_answerer(model, main.reading, **options | {"revision": None})
     if member.tokenizer_fingerprint != main.tokenizer_fingerprint:
         raise InputError(
             f"The member {member.name} has another tokenizer than {main.name}, so their answers cannot be "
