@@ -110,12 +110,12 @@ class Traffic:
             self.stock[0],
             None if self.kind == "regression" else 0.9,
         )
-        targets = Targets(min_accuracy=accuracy, set_coverage=0.9, thresholds="none")
+        targets = Targets(min_accuracy=accuracy, set_coverage=0.9)
         policy = self.policy(targets, self.sample(rng), self.sample(rng), seed=seed)
         found = {"--set-coverage": 1 - self.mean(policy.sets.covered(self.prediction, rows.y))}
         if accuracy:
             answered = ~policy.apply(rows, self.prediction).abstain
-            right = metrics.correct(self.task, self.prediction, rows.y)
+            right = metrics.correct(self.task, self.prediction, rows.y, policy.thresholds)
             found["--min-accuracy"] = self.mean(right, answered) < accuracy
         return found
 
