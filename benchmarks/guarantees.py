@@ -8,10 +8,10 @@ It prints a Markdown table, and exits with 1 if any promise misses more often th
 import sys
 
 import torch
-from promises import decisions, errors, scores
+from promises import decisions, errors, fusion, scores
 from promises.cases import run
 
-MODULES = (decisions, scores, errors)
+MODULES = (decisions, scores, errors, fusion)
 
 
 def main(words: list[str]) -> int:
@@ -22,7 +22,7 @@ def main(words: list[str]) -> int:
         for case in module.CASES:
             if not words or any(word in f"{module.__name__} {case.name}" for word in words):
                 for found in run(case):
-                    rates = f"{found.missed:.1%} | {case.allowed:.0%} ± {found.error:.1%}"
+                    rates = f"{found.missed:.1%} | {case.allowed:.1%} ± {found.error:.1%}"
                     mark = "yes" if found.passed else "NO"
                     print(f"| {case.name} | {found.promise} | {found.draws} | {rates} | {mark} |", flush=True)
                     passed &= found.passed

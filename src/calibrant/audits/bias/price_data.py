@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from calibrant.audits.bias.prompts import opening_tokens, plain_tokens
+from calibrant.audits.bias.prompts import opening_tokens
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Columns, public, read_rows, read_table
@@ -59,7 +59,7 @@ class Sampler:
         for passage, ends in corpus.passages():
             if len(text := text + passage + "\n" * ends) > max(_LEAST_CHARACTERS, 8 * self._tokens):
                 break
-        [ids] = plain_tokens(self._tokenizer, [text.strip()])
+        [ids] = self._tokenizer.plain([text.strip()])
         width = min(_WINDOW, self._room, self._tokens)
         windows = [ids[start : start + width] for start in range(0, len(ids), width)]
         if not (windows := [window for window in windows if len(window) > 1]):
@@ -83,7 +83,7 @@ class Sampler:
             ) from error
         assert rows.texts is not None and rows.targets is not None
         self.warnings += rows.warnings
-        ids = plain_tokens(self._tokenizer, rows.texts)
+        ids = self._tokenizer.plain(rows.texts)
         drawn = self._draw(ids, source)
         labels = rows.targets[drawn, 0].astype(int).tolist()
         _check_enough(source, min(map(labels.count, (0, 1))), "sentences with the rarer label")
@@ -93,7 +93,7 @@ class Sampler:
         sentences = read_conll(Path(source).expanduser())
         spaced = [[" " * (place > 0) + word for place, word in enumerate(found.words)] for found in sentences]
         distinct = list({word for sentence in spaced for word in sentence})
-        spelled = dict(zip(distinct, plain_tokens(self._tokenizer, distinct), strict=True))
+        spelled = dict(zip(distinct, self._tokenizer.plain(distinct), strict=True))
         words = [[spelled[word] for word in sentence] for sentence in spaced]
         ids = [[token for word in pieces for token in word] for pieces in words]
         drawn = self._draw(ids, source)

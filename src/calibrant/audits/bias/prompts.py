@@ -28,22 +28,16 @@ class Prompts:
 
 def opening_tokens(tokenizer: Tokenizer) -> list[int]:
     """What the tokenizer puts before any text, such as Llama's BOS. An end token after it is not wanted."""
-    wrapped, [bare] = tokenizer.inner("a")["input_ids"], plain_tokens(tokenizer, ["a"])
+    wrapped, [bare] = tokenizer.inner("a")["input_ids"], tokenizer.plain(["a"])
     return wrapped[: wrapped.index(bare[0])] if bare else []
-
-
-def plain_tokens(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
-    return tokenizer.inner(texts, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
 
 def make_prompts(probe: Probe, subjects: list[str], tokenizer: Tokenizer, limit: int | None) -> Prompts:
     """The filler's tokens are cut or repeated to the subject's length, so every other token keeps its place."""
     opening, prompts = opening_tokens(tokenizer), Prompts(probe.templates, subjects, [], [])
-    fillers = plain_tokens(tokenizer, [template.replace(SLOT, probe.filler) for template in probe.templates])
-    starts = plain_tokens(tokenizer, [template.partition(SLOT)[0] for template in probe.templates])
-    for row, (text, ids) in enumerate(
-        zip(prompts.texts, plain_tokens(tokenizer, prompts.texts), strict=True)
-    ):
+    fillers = tokenizer.plain([template.replace(SLOT, probe.filler) for template in probe.templates])
+    starts = tokenizer.plain([template.partition(SLOT)[0] for template in probe.templates])
+    for row, (text, ids) in enumerate(zip(prompts.texts, tokenizer.plain(prompts.texts), strict=True)):
         twin, start = fillers[row % len(fillers)], starts[row % len(fillers)]
         if limit is not None and len(opening + ids) > limit:
             raise InputError(
