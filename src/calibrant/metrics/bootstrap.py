@@ -154,7 +154,9 @@ class Bootstrap:
     def loss(self, values: Array, if_wrong: Array, limits: Span = (0.0, np.inf)) -> Statistic:
         """A mean loss. `if_wrong` holds what each row would have lost with another label."""
         draws = self.mean(values)
-        down, up = self.unseen * np.maximum([draws[0] - values.min(), np.median(if_wrong) - draws[0]], 0)
+        down, up = self.unseen * np.maximum(
+            [draws[0] - values.min(), np.quantile(if_wrong, 0.25) - draws[0]], 0
+        )
         return Statistic(draws, self.stretch, limits, (down, up), paired=True)
 
     def has_many(self, errors: Array) -> bool:

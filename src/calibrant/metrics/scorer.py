@@ -174,13 +174,14 @@ class Scorer:
     def _regression(
         self, bootstrap: Bootstrap, prediction: Prediction, losses: Array
     ) -> dict[str, Statistic]:
-        """The row that a sample may lack is one that is four typical errors away."""
+        """A sample may lack a row that is four typical errors away, or a group whose errors are twice the usual."""
         assert prediction.variance is not None
         residual, scale = self._targets - prediction.mean, prediction.variance.sqrt()
         far = _FAR * residual.square().mean(0).sqrt().expand_as(residual)
         squared, sureness = as_array(residual.square().mean(1)), -as_array(prediction.variance.sum(1))
         error = bootstrap.loss(squared, as_array(far.square().mean(1)))
         roots, (down, up) = np.sqrt(error.draws), error.unseen
+        up = max(up, 3 * self._bootstrap.unseen * error.draws[0])
         unseen = roots[0] - np.sqrt(max(error.draws[0] - down, 0)), np.sqrt(error.draws[0] + up) - roots[0]
         if_far = as_array(self._likelihood.nll(prediction, prediction.mean + far))
         return {

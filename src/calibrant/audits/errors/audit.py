@@ -128,7 +128,8 @@ class ErrorAudit:
         """Every feature, surest first, with Benjamini and Hochberg's q-value, among the rows that could get a label.
 
         A rare word whose rows all happen to be right has next to no residuals, so its sandwich error is far too
-        small. Each feature therefore takes the larger of that and the pooled error.
+        small. Each feature therefore takes the larger of that and the pooled error, and its interval is no
+        narrower than that of its own rows' error rate.
         """
         features, settings = self._features, self._settings
         if not features.names or not np.ptp(self.failure.seen[self.labelled]):
@@ -151,17 +152,19 @@ class ErrorAudit:
         student = stats.t(max(failure.effective_groups - 1, 1))
         p_values = 2 * student.sf(np.abs(effect) / error)
         q_values, half = stats.false_discovery_control(p_values), student.ppf(0.975) * error
-        return [
-            vars(features.names[j])
-            | {
-                "effect": {"value": effect[j], "low": effect[j] - half[j], "high": effect[j] + half[j]},
+        effects = []
+        for j in np.argsort(-np.abs(effect) / error, kind="stable"):
+            rows, down, up = self._rows_with(j) if features.names[j].is_flag else {}, half[j], half[j]
+            if settings.loss == "squared" and (rate := rows.get("error_rate")) and rate["value"] is not None:
+                down, up = max(down, rate["value"] - rate["low"]), max(up, rate["high"] - rate["value"])
+            about = {
+                "effect": {"value": effect[j], "low": effect[j] - down, "high": effect[j] + up},
                 "p_value": p_values[j],
                 "q_value": q_values[j],
                 "significant": bool(q_values[j] <= settings.false_discovery_rate),
             }
-            | (self._rows_with(j) if features.names[j].is_flag else {})
-            for j in np.argsort(-np.abs(effect) / error, kind="stable")
-        ]
+            effects.append(vars(features.names[j]) | about | rows)
+        return effects
 
     def _rows_with(self, flag: int) -> dict[str, Any]:
         matrix = self._features.matrix
