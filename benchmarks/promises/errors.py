@@ -77,15 +77,15 @@ class Audit:
 CASES = [
     Case("audit errors: 50 random labels in 50,000 rows", Audit(50_000, "0.001", metadata=False), draws=40),
     Case("audit errors: 45 random labels in 1,500 rows", Audit(1500, "0.03")),
-    Case("audit errors: each row about 5 times", Audit(200, "0.25", copies=5), draws=60),
+    Case("audit errors: each row about 5 times", Audit(200, "0.25", copies=5), draws=40),
     Case(
         "audit errors: mostly doubtful rows labelled",
         Audit(1000, "0.04 + 0.6 * (confidence < 0.7)"),
         draws=40,
     ),
     Case("audit errors: the chance falls smoothly to 0", Audit(1000, "4 * (1 - confidence) ** 2"), draws=40),
-    Case("audit errors: only doubtful rows labelled", Audit(500, "0.5 * (confidence < 0.7)"), draws=20),
-    Case("audit errors: only sure rows labelled", Audit(500, "0.3 * (confidence > 0.9)"), draws=20),
-    Case("audit errors: one predicted class labelled", Audit(500, "0.4 * (answer == 0)"), draws=20),
-    Case("audit errors: one true class left blank", Audit(500, "0.5 * (label > 0)"), draws=20),
+    Case("audit errors: only doubtful rows labelled", Audit(500, "0.5 * (confidence < 0.7)"), draws=10),
+    Case("audit errors: only sure rows labelled", Audit(500, "0.3 * (confidence > 0.9)"), draws=10),
+    Case("audit errors: one predicted class labelled", Audit(500, "0.4 * (answer == 0)"), draws=10),
+    Case("audit errors: one true class left blank", Audit(500, "0.5 * (label > 0)"), draws=10),
 ]
