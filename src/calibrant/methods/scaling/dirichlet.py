@@ -7,6 +7,7 @@ from torch import Tensor
 from calibrant.core.method import Fit, Method, Problem, Tuner, unconverged
 from calibrant.core.settings import check_number
 from calibrant.methods.scaling.affine import Affine, AffineFit, check_matrix_size, log_scores, matrix_penalty
+from calibrant.methods.scaling.floor import floored
 from calibrant.methods.scaling.temperature import Tempered
 
 _PER_WEIGHT = (10.0, 1.0, 0.1, 0.01, 1e-3, 1e-4)
@@ -25,6 +26,7 @@ class Dirichlet(Method):
     def __post_init__(self) -> None:
         check_number("penalty", self.penalty, optional=True)
 
+    @floored
     def prepare(self, problem: Problem) -> Tuner:
         classes = problem.val.logits.shape[1]
         check_matrix_size(classes)

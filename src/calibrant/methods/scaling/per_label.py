@@ -12,6 +12,7 @@ from calibrant.core.likelihood import Bernoulli
 from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner, unconverged
 from calibrant.core.optimise import Minimum, minimise
 from calibrant.core.prediction import Prediction
+from calibrant.methods.scaling.floor import floored
 from calibrant.methods.scaling.temperature import temperature_on
 
 _FAINT_RIDGE = 1e-6  # only keeps the Hessian invertible
@@ -48,6 +49,7 @@ class PerLabel(Method):
     non_negative: ClassVar[tuple[int, ...]] = ()
     """Terms that are fixed at 0, the first offender only, if their fit is negative."""
 
+    @floored
     def prepare(self, problem: Problem) -> Tuner:
         odds = problem.val.logits.double()
         terms = expand(self.basis, odds)

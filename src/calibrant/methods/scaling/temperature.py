@@ -11,6 +11,7 @@ from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.likelihood import Likelihood
 from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
 from calibrant.core.prediction import Prediction
+from calibrant.methods.scaling.floor import floored
 
 LOG_BOUND = 12.0
 
@@ -32,6 +33,7 @@ class Tempered(Predictor, tag="tempered"):
 class Temperature(Method):
     """Divide the logits by the one number that minimises NLL on val. For regression, scale the variance."""
 
+    @floored
     def prepare(self, problem: Problem) -> Tuner:
         def tune(folds: tuple[int, ...]) -> Fit:
             predictor, warnings = temperature_on(problem, folds)

@@ -9,6 +9,7 @@ from torch import Tensor
 from calibrant.core.method import Fit, Method, Problem, Tuner, unconverged
 from calibrant.core.settings import check_number
 from calibrant.methods.scaling.affine import Affine, AffineFit, log_scores
+from calibrant.methods.scaling.floor import floored
 from calibrant.methods.scaling.temperature import temperature_on
 
 
@@ -29,6 +30,7 @@ class Vector(Method):
         """Each weight's cost, given that of a class's `own` scale and offset."""
         return torch.full((classes, 2), own, dtype=torch.float64)
 
+    @floored
     def prepare(self, problem: Problem) -> Tuner:
         classes = problem.val.logits.shape[1]
         costs = self.costs(classes, classes if problem.likelihood.coupled else 1)
