@@ -197,6 +197,7 @@ def test_tasks(data, outputs, names, declared, expected):
         (["spam", "ham"], 1, None, None, "Pass --labels"),
         ({"text": A, "joy": [1, 0], "anger": [0, 1]}, 2, None, None, "Pass --labels"),
         ([0, 1], 3, SPAM.labels, None, "3 outputs, but there are 2"),
+        ([0, 1], 3, ["joy", "fear", "joy"], None, "2 of its outputs the name 'joy'"),
         ([0, 1], 3, None, "binary", "one or two outputs"),
         (["a", "b", "c"], 1, None, None, "two labels or numbers"),
     ],
@@ -209,6 +210,7 @@ def test_tasks_that_cannot_be_told(data, outputs, names, declared, message):
 def test_label_names(save):
     assert read_label_names(save("\ufeffham\r\n spam\n\n", "a.txt")) == SPAM.labels
     assert read_label_names(save('["ham", "spam"]', "a.json")) == SPAM.labels
+    assert read_label_names("ham, spam") == SPAM.labels
     with pytest.raises(InputError, match="'ham' 2 times"):
         read_label_names(["ham", "ham"])
     with pytest.raises(InputError, match="Cannot read"):
@@ -268,7 +270,6 @@ def test_a_wholly_blank_label_column_is_no_labels_where_they_are_optional():
     [
         (lambda: rows_of(["a.csv", "b.csv"]), "list of Path"),
         (lambda: rows_of("s3://bucket/val.csv"), "Download it first"),
-        (lambda: read_label_names("cat,dog"), "one name a line"),
     ],
 )
 def test_a_value_in_the_wrong_form_is_told_the_right_one(attempt, advice):

@@ -5,17 +5,22 @@ from scipy.special import expit, softmax
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data import Columns, array_rows, array_targets, infer_array_task, read_table, score_columns
+from calibrant.data import Columns, array_rows, array_targets, infer_array_task, read_table
+from calibrant.data.outputs import choose_outputs
 from tests.data.reading import FEELINGS, MOODS, SPAM, VALUE, rows_of
 
 PROBS = np.array([[0.7, 0.2, 0.1], [0.0, 0.25, 0.75], [0.3, 0.3, 0.4]])
+
+
+def classes_of(source):
+    return choose_outputs(read_table(source, "val"), Columns(), "probs", None).labels
 
 
 @pytest.mark.parametrize("prefix", ["", "p_"])
 def test_class_columns_are_matched_by_name(prefix):
     data = {"id": [7, 3, 9], "text": ["a", "b", "c"], "label": ["negative", "positive", "neutral"]}
     data |= {prefix + MOODS.labels[i]: PROBS[:, i] for i in (2, 0, 1)}
-    assert score_columns(read_table(data, "val"), Columns()) == ("positive", "negative", "neutral")
+    assert classes_of(data) == ("positive", "negative", "neutral")
     rows = rows_of(data, scores="probs")
     assert np.isfinite(rows.scores).all()
     np.testing.assert_allclose(softmax(rows.scores, 1), PROBS, atol=1e-12)
@@ -24,7 +29,7 @@ def test_class_columns_are_matched_by_name(prefix):
 
 def test_numbered_columns_beside_a_saved_index(save):
     path = save(",label,1,0\n5,spam,2.5,-1\n2,ham,0.5,3\n")
-    assert score_columns(read_table(path, "val"), Columns()) == ("1", "0")
+    assert classes_of(path) is None
     assert rows_of(path, SPAM, scores="logits").scores.tolist() == [[-1, 2.5], [3, 0.5]]
 
 
@@ -48,7 +53,7 @@ def test_one_odd_cell_among_plain_numbers(cell, read, others):
 
 def test_a_class_may_be_called_id():
     data = {"label": ["id", "en"], "id": [0.9, 0.2], "en": [0.1, 0.8]}
-    assert score_columns(read_table(data, "val"), Columns()) == ("id", "en")
+    assert classes_of(data) == ("id", "en")
 
 
 def test_one_column_serves_binary_and_regression():
@@ -66,8 +71,15 @@ def test_independent_probabilities_need_not_sum_to_one():
     assert rows.targets.tolist() == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
 
 
-def test_the_stated_kind_is_never_overruled():
-    rows = array_rows(PROBS, None, MOODS, "logits", "val")
+def test_a_probability_may_overshoot_by_rounding():
+    rows = array_rows(np.array([1.00001, 1, -1e-5, 0]), None, SPAM, "probs", "val")
+    assert rows.scores[0] == rows.scores[1] == -rows.scores[2] == -rows.scores[3]
+
+
+def test_the_stated_kind_is_checked_and_never_overruled():
+    with pytest.raises(InputError, match="--scores probs"):
+        array_rows(PROBS, None, MOODS, "logits", "val")
+    rows = array_rows(PROBS, None, FEELINGS, "logits", "val")
     assert rows.scores.tolist() == PROBS.tolist()
     assert "--scores probs" in rows.warnings[0]
     assert array_rows(PROBS / 2, None, MOODS, "logits", "val").warnings == ()

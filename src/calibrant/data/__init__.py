@@ -4,7 +4,7 @@ from calibrant.data.arrays import array_rows, array_targets, infer_array_task
 from calibrant.data.columns import Columns
 from calibrant.data.label_map import LabelMap, read_label_map
 from calibrant.data.rows import Rows, read_rows
-from calibrant.data.scores import ScoreKind, score_columns
+from calibrant.data.scores import ScoreKind
 from calibrant.data.sources import Source, read_table, stream_inputs, stream_table
 from calibrant.data.splits import assign_folds, group_ids, overlap_warnings
 from calibrant.data.table import Table
@@ -31,7 +31,6 @@ __all__ = [
     "read_label_names",
     "read_rows",
     "read_table",
-    "score_columns",
     "stream_inputs",
     "stream_table",
     "table_writer",

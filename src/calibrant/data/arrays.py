@@ -1,6 +1,7 @@
 """Scores and labels that are already in memory, under the same checks as files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,23 @@ from calibrant.core.errors import InputError
 from calibrant.core.task import Task, TaskKind
 from calibrant.data.cells import as_text, counted, is_list, looks_numeric
 from calibrant.data.columns import Columns, as_flag
-from calibrant.data.labels import LabelColumns, read_targets
+from calibrant.data.copies import ScoredRows
+from calibrant.data.labels import LabelColumns, read_spelling, read_targets
 from calibrant.data.rows import Rows
-from calibrant.data.scores import ScoreKind, to_logits
+from calibrant.data.scores import ScoreKind, check_logits, to_logits, unit_share
 from calibrant.data.table import Origin, Table
 from calibrant.data.tasks import infer_task
 
 
-def array_rows(scores: np.ndarray, targets: Any | None, task: Task, kind: ScoreKind, name: str) -> Rows:
-    """Scores are (rows, outputs), or (rows,) for one output."""
+def array_rows(
+    scores: np.ndarray,
+    targets: Any | None,
+    task: Task,
+    kind: ScoreKind,
+    name: str,
+    fitted: Columns | None = None,
+) -> Rows:
+    """Scores are (rows, outputs), or (rows,) for one output. `fitted` says how val was read."""
     source = f"The {name} scores"
     try:
         values = np.array(scores, dtype=np.float64)
@@ -33,23 +42,31 @@ def array_rows(scores: np.ndarray, targets: Any | None, task: Task, kind: ScoreK
     def where(row: int) -> str:
         return f"{source}, row {row + 1}"
 
-    for row, column in np.argwhere(~np.isfinite(values))[:1]:
+    logits, share = to_logits(values, task, kind, source, where), None
+    rows = Rows() if targets is None else labelled_rows(targets, task, name, fitted)
+    if rows.targets is not None and len(rows.targets) != len(logits):
         raise InputError(
-            f"{where(row)}: {values[row, column]} is not a finite number. Correct or remove the row."
+            f"The {name} split has {counted(len(logits), 'row')} of scores but {len(rows.targets):,} labels."
         )
-    logits, warnings = to_logits(values, task, kind, source, where)
-    labels, doubts = (None, []) if targets is None else _read(targets, task, name)
-    if labels is not None and len(labels) != len(logits):
-        raise InputError(
-            f"The {name} split has {counted(len(logits), 'row')} of scores but {len(labels):,} labels."
-        )
-    note = f"{source}: {counted(len(logits), 'row')} of {kind} (in memory)"
-    return Rows(scores=logits, targets=labels, note=note, warnings=(*warnings, *doubts))
+    warnings = []
+    if kind == "logits":
+        warnings = check_logits(logits, task, source, (), fitted.unit_share if fitted else None)
+        share = unit_share(logits)
+    return replace(
+        rows,
+        scores=logits,
+        columns=replace(rows.columns, unit_share=share),
+        note=f"{source}: {counted(len(logits), 'row')} of {kind} (in memory)",
+        warnings=(*warnings, *rows.warnings),
+        scored=ScoredRows(task, logits, rows.targets),
+    )
 
 
 def array_targets(values: Any, task: Task, name: str) -> np.ndarray:
     """Targets in the convention of `Task`, from names, indices, lists of either, or a 0/1 matrix."""
-    return _read(values, task, name)[0]
+    targets = labelled_rows(values, task, name).targets
+    assert targets is not None
+    return targets
 
 
 def infer_array_task(
@@ -67,19 +84,32 @@ def infer_array_task(
     return infer_task(table, Columns(label="label"), outputs=outputs, names=names, declared=declared)
 
 
-def _read(values: Any, task: Task, name: str) -> tuple[np.ndarray, list[str]]:
-    table = _label_table(values, name)
-    if task.kind != "regression" or task.width == 1:
-        return read_targets(table, LabelColumns("label"), task)
+def labelled_rows(
+    values: Any, task: Task, name: str, fitted: Columns | None = None, classes: Sequence[str] = ()
+) -> Rows:
+    """The targets, with how they were read. `classes` are the names of a `ClassLabel`."""
+    table, found = _label_table(values, name, classes), LabelColumns("label")
+    if task.kind != "regression":
+        first = fitted.first_label if fitted else None
+        targets, doubts = read_targets(table, found, task, first)
+        spelling = read_spelling(table, found, task.labels, first)
+        return Rows(
+            targets=targets,
+            columns=Columns(first_label=spelling.first),
+            warnings=tuple(doubts),
+            spelling=spelling,
+        )
+    if task.width == 1:
+        return Rows(targets=read_targets(table, found, task)[0])
     rows = table.cells("label")
     for at, row in enumerate(rows):
         if not is_list(row) or len(row) != task.width:
             raise InputError(f"{table.where(at)}: expected {task.width} targets, but found {as_text(row)}.")
     wide = Table.of(table.origins[0], pd.DataFrame(rows, columns=task.labels), table.lines)
-    return read_targets(wide, LabelColumns(each=task.labels), task)
+    return Rows(targets=read_targets(wide, LabelColumns(each=task.labels), task)[0])
 
 
-def _label_table(values: Any, name: str) -> Table:
+def _label_table(values: Any, name: str, classes: Sequence[str] = ()) -> Table:
     """One column, `label`. A matrix gives a list in each cell, unless it is one column wide."""
     source = f"The {name} labels"
     array = values.to_numpy() if isinstance(values, pd.DataFrame) else values
@@ -90,4 +120,6 @@ def _label_table(values: Any, name: str) -> Table:
     if all(isinstance(cell, list | tuple) and len(cell) == 1 for cell in cells):
         cells = [cell[0] for cell in cells]
     frame = pd.DataFrame({"label": pd.Series(cells, dtype=object)})
-    return Table.of(Origin(source, "in memory"), frame, range(1, len(cells) + 1))
+    return Table.of(
+        Origin(source, "in memory", class_names={"label": classes}), frame, range(1, len(cells) + 1)
+    )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -37,7 +37,8 @@ from calibrant.data.vocabulary import TRUTH, Vocabulary
 class Columns(Record, tag="columns"):
     """Column names. Those of a file without a header are "1", "2" and so on.
 
-    `scores` is never the user's choice: it records which columns a file of scores was read from.
+    The rest records how val was read, so that other files are read alike. `first_label` is where its labels
+    counted from, if they were indices. `unit_share` is the share of its rows of logits that lay between 0 and 1.
     """
 
     text: str | None = None
@@ -45,11 +46,14 @@ class Columns(Record, tag="columns"):
     label: str | None = None
     group: str | None = None
     scores: tuple[str, ...] = ()
+    first_label: int | None = field(default=None, compare=False)
+    unit_share: float | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         for role in ("text", "text_pair", "label", "group"):  # A numbered column may be named by an int.
             if (name := getattr(self, role)) is not None:
                 object.__setattr__(self, role, str(name))
+        object.__setattr__(self, "scores", tuple(map(str, self.scores)))
 
 
 def named_columns(table: Table, columns: Columns) -> Columns:
@@ -59,10 +63,12 @@ def named_columns(table: Table, columns: Columns) -> Columns:
         for role, name in vars(columns).items()
         if isinstance(name, str)
     }
-    own = [name for role, name in found.items() if role != "group"]
+    scores = tuple(table.require(name, "--score-columns") for name in columns.scores)
+    own = [*(name for role, name in found.items() if role != "group"), *scores]
     if len(set(own)) < len(own):
-        raise InputError(f"The text and label columns must differ, but they are {listed(own)}.")
-    return Columns(**found)
+        what = "score" if scores else "text"
+        raise InputError(f"The {what} and label columns must differ, but they are {listed(own)}.")
+    return replace(columns, **found, scores=scores)
 
 
 def free_columns(table: Table, columns: Columns) -> list[str]:

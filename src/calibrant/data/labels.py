@@ -1,6 +1,6 @@
 """Turn label cells into targets."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data.cells import as_text, fold, is_blank, listed, shown
+from calibrant.data.cells import as_number, as_text, fold, is_blank, listed, shown
 from calibrant.data.columns import (
     as_flag,
     columns_named_for,
@@ -18,8 +18,8 @@ from calibrant.data.columns import (
     likeliest_other,
 )
 from calibrant.data.names import LABEL_NAMES
-from calibrant.data.table import Table
-from calibrant.data.vocabulary import Vocabulary
+from calibrant.data.table import Origin, Table
+from calibrant.data.vocabulary import Vocabulary, as_index
 
 Tokens = list[tuple[str, ...] | None]
 """Each row's labels as typed, or None where the cell is blank."""
@@ -101,15 +101,69 @@ def read_tokens(table: Table, column: str, vocabulary: Vocabulary) -> Tokens:
             tokens.append(split(tuple(cell) if isinstance(cell, list) else cell))
         except TypeError:  # not hashable
             tokens.append(vocabulary.split(cell))
-    classes = table.origins[0].class_names.get(column)
-    if classes and all(vocabulary.by_name(name) is not None for name in classes):
-        # Their order may not be the model's.
-        names = {str(index): name for index, name in enumerate(classes)}
-        return [row and tuple(names.get(token, token) for token in row) for row in tokens]
-    return tokens
+    # The order of a ClassLabel may not be the model's.
+    names = [_class_names(origin, column, vocabulary) for origin in table.origins]
+    if not any(names):
+        return tokens
+    return [
+        row and tuple(names[part].get(token, token) for token in row)
+        for row, part in zip(tokens, table.parts.tolist(), strict=True)
+    ]
 
 
-def read_membership(table: Table, found: LabelColumns, labels: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+def _class_names(origin: Origin, column: str, vocabulary: Vocabulary) -> dict[str, str]:
+    """A ClassLabel's names by index, if they are the model's, or if one shows that the indices are not."""
+    classes = origin.class_names.get(column) or ()
+    found = [vocabulary.by_name(name) for name in classes]
+    moved = any(at not in (None, i) and as_number(classes[i]) is None for i, at in enumerate(found))
+    names = {text: name for i, name in enumerate(classes) for text in (str(i), str(float(i)))}
+    return names if moved or None not in found else {}
+
+
+def _resolved(
+    table: Table, column: str, vocabulary: Vocabulary, tokens: Collection[str], first: int | None
+) -> tuple[dict[str, int | None], str | None]:
+    origin = table.origins[0]
+    if origin.class_names.get(column):
+        first = None if _class_names(origin, column, vocabulary) else 0
+    return vocabulary.resolve(tokens, first)
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """How a file writes each of the task's labels: by name, or as indices that count from `first`."""
+
+    typed: tuple[str, ...] = ()
+    first: int | None = None
+
+    @property
+    def named(self) -> bool:
+        return not all(as_flag(name) is not None or as_index(name) is not None for name in self.typed)
+
+
+def read_spelling(
+    table: Table, found: LabelColumns, labels: Sequence[str], first: int | None = None
+) -> Spelling:
+    if found.column is None:
+        return Spelling(tuple(labels))
+    vocabulary = Vocabulary(labels)
+    tokens = {token for row in set(read_tokens(table, found.column, vocabulary)) for token in row or ()}
+    indices = _resolved(table, found.column, vocabulary, tokens, first)[0]
+    by_name = all(vocabulary.by_name(token) == index for token, index in indices.items())
+    if not by_name or list(labels) == list(map(str, range(len(labels)))):
+        for start in (0, 1, -1):
+            numbers = {index: start + place for place, index in enumerate(vocabulary.in_order(start))}
+            if all(
+                index is not None and as_index(token) == numbers[index] for token, index in indices.items()
+            ):
+                return Spelling(tuple(str(numbers[index]) for index in range(len(labels))), start)
+    typed = {index: token for token, index in sorted(indices.items())}
+    return Spelling(tuple(typed.get(index, label) for index, label in enumerate(labels)))
+
+
+def read_membership(
+    table: Table, found: LabelColumns, labels: Sequence[str], first: int | None = None
+) -> tuple[np.ndarray, list[str]]:
     """Which labels each row has, as (rows, labels) booleans, and any warnings."""
     if found.column is None:
         return np.stack([_read_flags(table, name) for name in found.each], 1), []
@@ -127,7 +181,7 @@ def read_membership(table: Table, found: LabelColumns, labels: Sequence[str]) ->
     if all(len(row) == len(labels) for row in rows) and all(as_flag(t) is not None for t in distinct):
         flags = {token: as_flag(token) for token in distinct}  # one 0/1 vector a row
         return np.array([[flags[token] for token in row] for row in rows], dtype=bool)[coded], []
-    indices, doubt = vocabulary.resolve(distinct)
+    indices, doubt = _resolved(table, found.column, vocabulary, distinct, first)
     if None in indices.values():
         at, token = next((coded.index(i), t) for i, row in enumerate(rows) for t in row if indices[t] is None)
         error = vocabulary.unknown(token, f"{table.where(at)}, column {found.column!r}")
@@ -173,9 +227,12 @@ def membership_targets(table: Table, member: np.ndarray, task: Task) -> np.ndarr
     return member[:, 1:].astype(np.float32) if task.kind == "binary" else member.argmax(1).astype(np.int64)
 
 
-def read_targets(table: Table, found: LabelColumns, task: Task) -> tuple[np.ndarray, list[str]]:
+def read_targets(
+    table: Table, found: LabelColumns, task: Task, first: int | None = None
+) -> tuple[np.ndarray, list[str]]:
+    """`first` is where indices counted from in val."""
     if task.kind != "regression":
-        member, warnings = read_membership(table, found, task.labels)
+        member, warnings = read_membership(table, found, task.labels, first)
         return membership_targets(table, member, task), warnings
     if len(found.names) != task.width:
         raise InputError(f"{table.name} needs one column for each of the targets {listed(task.labels)}.")

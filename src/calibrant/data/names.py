@@ -30,10 +30,19 @@ LABEL_NAMES = frozenset(
 LABEL_WORDS = frozenset(
     {"label", "labels", "target", "targets", "class", "classes", "category", "categories", "intent", "y"}
     | {"emotion", "emotions", "sentiment", "gold", "truth", "tag", "tags", "topic", "topics", "polarity"}
+    | {"actual", "outcome"}
 )
 VALUE_WORDS = frozenset({"value", "score", "rating", "similarity", "intensity"})
 ID_WORDS = frozenset({"id", "idx", "index", "uid", "uuid", "guid", "row", "unnamed", "fold", "split"})
-PREDICTION_WORDS = frozenset({"pred", "preds", "predicted", "prediction", "predictions"})
+PREDICTION_WORDS = frozenset({"pred", "preds", "predicted", "prediction", "predictions", "hat", "yhat"})
+_OPPOSITES = {
+    ("no", "yes"),
+    ("n", "y"),
+    ("false", "true"),
+    ("negative", "positive"),
+    ("neg", "pos"),
+    ("ham", "spam"),
+}
 
 _KNOWN = TEXT_WORDS | LABEL_NAMES | LABEL_WORDS | VALUE_WORDS | ID_WORDS | {n for pair in PAIRS for n in pair}
 
@@ -47,8 +56,20 @@ def is_known(name: str) -> bool:
     return fold(name) in _KNOWN
 
 
+def is_opposite(negative: str, positive: str) -> bool:
+    """Whether the first class is the one that people write as 0, and the second as 1."""
+    negative, positive = fold(negative), fold(positive)
+    denials = [f"{word}{positive}" for word in ("not_", "no_", "non_", "non")]
+    return (negative, positive) in _OPPOSITES or negative in denials
+
+
+def is_saved_index(name: str) -> bool:
+    """Whether pandas or R gives this name to the row numbers that it writes."""
+    return re.fullmatch(r"Unnamed: [\d.]+|level_\d|__index_level_\d+__|\.\.\.1", name) is not None
+
+
 def is_id_name(name: str) -> bool:
-    return bool(words(name) & ID_WORDS) and not words(name) & LABEL_WORDS
+    return is_saved_index(name) or (bool(words(name) & ID_WORDS) and not words(name) & LABEL_WORDS)
 
 
 def is_label_name(name: str) -> bool:

@@ -18,19 +18,23 @@ from calibrant.data.columns import (
     is_flags,
     named_columns,
 )
+from calibrant.data.copies import ScoredRows
 from calibrant.data.label_map import LabelMap
 from calibrant.data.labels import (
     LabelColumns,
+    Spelling,
     locate_labels,
     locate_values,
     membership_targets,
     no_labels,
     read_membership,
+    read_spelling,
     read_targets,
     read_tokens,
 )
 from calibrant.data.options import find_questions, prompts, read_answers
-from calibrant.data.scores import ScoreKind, find_score_columns, to_logits
+from calibrant.data.outputs import find_outputs
+from calibrant.data.scores import ScoreKind, check_logits, read_scores, to_logits, unit_share
 from calibrant.data.table import Table
 from calibrant.data.vocabulary import Vocabulary
 
@@ -51,6 +55,8 @@ class Rows:
     note: str = ""
     warnings: tuple[str, ...] = ()
     coarse: LabelMap | None = None
+    spelling: Spelling = Spelling()  # noqa: RUF009
+    scored: ScoredRows | None = None
 
     def __len__(self) -> int:
         return next(len(part) for part in (self.texts, self.scores, self.targets) if part is not None)
@@ -68,13 +74,17 @@ def read_rows(
 ) -> Rows:
     """`columns` are the user's choices and must exist. `prefer` are a predictor's, used if present."""
     if labels == "none":
-        columns = Columns(columns.text, columns.text_pair)
+        columns = replace(columns, label=None, group=None)
     columns = named_columns(table, columns)
     warnings = table.warnings
     if task.options:
         return _question_rows(table, task, columns, labels, prefer, warnings)
-    usual_scores = prefer.scores if prefer else ()
-    score_names = [] if scores is None else find_score_columns(table, columns, task, scores, usual_scores)
+    if columns.scores and scores is None:
+        raise InputError(
+            "--score-columns is for files of scores, but a model reads these rows. Leave it out."
+        )
+    fitted, spelling = prefer or Columns(), Spelling()
+    score_names = [] if scores is None else find_outputs(table, columns, task, scores, fitted.scores)
 
     found, targets, coarse = None, None, None
     if labels != "none":
@@ -89,12 +99,14 @@ def read_rows(
         elif found is not None and coarse is not None:
             targets, coarse = _coarse_targets(table, found, coarse)
         elif found is not None:
-            targets, doubts = read_targets(table, found, task)
+            targets, doubts = read_targets(table, found, task, fitted.first_label)
             warnings += doubts
+            if task.kind != "regression":
+                spelling = read_spelling(table, found, task.labels, fitted.first_label)
         elif labels == "required":
             raise no_labels(table)
 
-    text = pair = logits = None
+    text = pair = logits = scored = share = None
     if scores is None:
         taken = found.names if found else ()
         text, pair = find_text_columns(table, columns, taken, Vocabulary(task.labels), prefer)
@@ -105,14 +117,24 @@ def read_rows(
                 "Name another with --text-column."
             )
     else:
-        logits, doubts = to_logits(table.numbers(score_names), task, scores, table.name, table.where)
-        warnings += doubts
+        logits = to_logits(read_scores(table, score_names), task, scores, table.name, table.where)
+        if scores == "logits":
+            if columns.unit_share is None:  # Otherwise these rows are a later part of a file that has passed.
+                telling = score_names if tuple(score_names) != fitted.scores or len(table) >= 20 else ()
+                warnings += check_logits(logits, task, table.name, telling, fitted.unit_share)
+            share = unit_share(logits)
+        other = table.frame.drop(columns=[*score_names, *(found.names if found else ())])
+        scored = ScoredRows(task, logits, targets if coarse is None else None, other)
     texts, pairs = (None if name is None else _read_texts(table, name, warnings) for name in (text, pair))
 
     group, groups = _read_groups(table, columns, prefer)
-    chosen = Columns(text, pair, found.column if found else None, group, tuple(score_names))
+    chosen = Columns(
+        text, pair, found.column if found else None, group, tuple(score_names), spelling.first, share
+    )
     note = _note(table, chosen, score_names, found, coarse)
-    return Rows(texts, pairs, logits, targets, groups, chosen, note, tuple(warnings), coarse)
+    return Rows(
+        texts, pairs, logits, targets, groups, chosen, note, tuple(warnings), coarse, spelling, scored
+    )
 
 
 def _is_empty(table: Table, found: LabelColumns) -> bool:

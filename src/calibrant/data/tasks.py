@@ -1,10 +1,21 @@
 """Work out the kind of task from the model's outputs and the labels in the data."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task, TaskKind
-from calibrant.data.cells import as_text, counted, fold, is_blank, listed, looks_numeric, share, shown
+from calibrant.data.cells import (
+    as_number,
+    as_text,
+    counted,
+    fold,
+    is_blank,
+    listed,
+    looks_numeric,
+    share,
+    shown,
+)
 from calibrant.data.columns import Columns, as_flag, columns_named_for, free_columns, is_flags, named_columns
 from calibrant.data.labels import (
     LabelColumns,
@@ -12,15 +23,17 @@ from calibrant.data.labels import (
     locate_values,
     no_labels,
     read_membership,
+    read_spelling,
     read_tokens,
 )
 from calibrant.data.names import LABEL_NAMES, is_label_name
 from calibrant.data.table import Table
-from calibrant.data.vocabulary import Vocabulary, as_index
+from calibrant.data.vocabulary import IGNORED, Vocabulary, as_index
 
 # What people call a lone column of scores. None of these names a class.
 _ANONYMOUS = {"0", "1", "label_0", "p", "prob", "probs", "proba", "probability", "logit", "logits", "score"}
 _ANONYMOUS |= {"scores", "pred", "prediction", "output", "confidence", "y_pred", "y_prob", "y_score"}
+_NEGATIVE = {"no", "false", "negative", "neg"}
 
 
 def infer_task(
@@ -33,6 +46,11 @@ def infer_task(
             f"The model has {counted(outputs, 'output')}, but there are {counted(len(names), 'label name')}: "
             f"{listed(names)}. Give one name for each output with --labels."
         )
+    for name, uses in Counter(names or ()).most_common(1):
+        if uses > 1:
+            raise InputError(
+                f"The model gives {uses} of its outputs the name {name!r}. Give each its own name with --labels."
+            )
     if outputs == 1:
         return _one_output(table, columns, names, declared)
     if declared == "binary" and outputs > 2:
@@ -50,6 +68,8 @@ def infer_task(
         found = _locate(table, columns, labels)
         if names is None and found.column is not None:
             _check_indices(table, found.column, labels)
+            spelling = read_spelling(table, found, labels)
+            labels = spelling.typed if spelling.first else labels  # Predictions count as the labels do.
         if declared is None and (read_membership(table, found, labels)[0].sum(1) != 1).any():
             declared = "multilabel"
     return Task("multilabel" if declared == "multilabel" else single, labels)
@@ -114,12 +134,26 @@ def _one_output(
     values = list({fold(text): text for text in dict.fromkeys(as_text(c).strip() for c in cells)}.values())
     signs = {as_index(value) for value in values} == {-1, 1}
     if signs or all(as_flag(value) is not None for value in values):
-        if name is not None:
+        is_negative = name is not None and fold(name) in _NEGATIVE
+        if name is not None and not is_negative:
             return Task("binary", (f"not {name}", name))
         spellings = [
             pair for pair in (("false", "true"), ("no", "yes")) if set(map(fold, values)) <= set(pair)
         ]
-        return Task("binary", spellings[0] if spellings and values else ("0", "1"))
+        pair = spellings[0] if spellings and values else ("0", "1")
+        if is_negative:  # The output is the score of what the labels call 0.
+            return Task("binary", ("1", "-1") if signs else pair[::-1])
+        return Task("binary", pair)
+    numbers = sorted({number for value in values if (number := as_number(value)) is not None})
+    others = [value for value in values if as_flag(value) is None]
+    if len({as_number(value) for value in others}) == 1 and as_number(others[0]) in IGNORED:
+        raise InputError(
+            f"{table.where([as_text(cell).strip() for cell in table.cells(column)].index(others[0]))}: "
+            f"the label {others[0]} is neither 0 nor 1. If it marks rows to ignore, remove those rows. "
+            "If the labels are quantities, pass --task regression."
+        )
+    if len(numbers) == len(values) == 2 and len(cells) >= 10 and all(map(float.is_integer, numbers)):
+        return Task("binary", tuple(f"{number:.0f}" for number in numbers))
     if (
         name is not None
         and len(others := [value for value in values if fold(value) != fold(name)]) < len(values) <= 2
@@ -130,9 +164,10 @@ def _one_output(
     if declared is None and share(cells, looks_numeric) > 0.5:
         return regression
     wanted = "two labels" if declared else "two labels or numbers"
+    soft = "Soft labels are not read. " if numbers and 0 <= numbers[0] <= numbers[-1] <= 1 else ""
     raise InputError(
         f"{table.name}: a model with one output needs {wanted}, "
-        f"but column {column!r} holds {listed(values, 6)}. Check --label-column, --labels and --task."
+        f"but column {column!r} holds {listed(values, 6)}. {soft}Check --label-column, --labels and --task."
     )
 
 

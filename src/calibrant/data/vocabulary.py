@@ -15,6 +15,8 @@ from calibrant.data.cells import as_number, as_text, fold, is_list, listed, show
 from calibrant.data.objects import load_json
 from calibrant.data.opening import TextFile, format_suffix
 
+IGNORED = (-1, -100, -999, -9999, 255)
+"""What training code writes for a row that has no label."""
 TRUTH = {"false": 0, "true": 1, "no": 0, "yes": 1}
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^\s,;|'"][^,;|]*)""")
 
@@ -30,14 +32,27 @@ def _key(token: str) -> str | float:
     return fold(token) if number is None or number != number else number
 
 
+def _numbers_in(labels: Sequence[str]) -> list[float]:
+    """The number in each name, where they differ in little else, as "1 star" and "2 stars" do."""
+    parts = [re.fullmatch(r"(\D*?)((?<![^ _])-?\d+|\d+)(\D*?)s?", label.strip().lower()) for label in labels]
+    found = [part for part in parts if part is not None]
+    alike = len(found) == len(labels) > 1 and len({(part[1], part[3]) for part in found}) == 1
+    numbers = [float(part[2]) for part in found]
+    return numbers if alike and len(set(numbers)) == len(labels) else []
+
+
 class Vocabulary:
-    """A task's label names. A name matches in any case, unless only case tells two labels apart."""
+    """A task's label names. A name matches in any case, unless only case tells two labels apart.
+
+    Names such as "1 star" also match their numbers.
+    """
 
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = tuple(labels)
         self._exact = {label: index for index, label in enumerate(labels)}
         uses = Counter(map(_key, labels))
         self._folded = {_key(label): i for i, label in enumerate(labels) if uses[_key(label)] == 1}
+        self._folded |= {number: i for i, number in enumerate(_numbers_in(labels))}
 
     def by_name(self, token: str) -> int | None:
         return self._exact[token] if token in self._exact else self._folded.get(_key(token))
@@ -77,26 +92,34 @@ class Vocabulary:
                 return tuple(spaced)
         return tuple(pieces)
 
-    def resolve(self, tokens: Collection[str]) -> tuple[dict[str, int | None], str | None]:
+    def resolve(
+        self, tokens: Collection[str], first: int | None = None
+    ) -> tuple[dict[str, int | None], str | None]:
         """Each distinct value of one column as a label index, and a doubt to warn about.
 
-        Where names are numbers, such as stars from 1 to 5, names win unless only indices fit every value.
+        Numbers count from `first` if they all can. Otherwise, where names are numbers, such as stars from 1
+        to 5, names win unless only indices fit every value.
         """
-        names = {token: self.by_name(token) for token in tokens}
-        indices = {token: self.by_index(token) for token in tokens}
+        if first is not None and None not in (counted := self._counted(tokens, first)).values():
+            return counted, None
+        names, indices = {token: self.by_name(token) for token in tokens}, self._counted(tokens, 0)
         count, all_indices = len(self.labels), None not in indices.values()
         numbers = {as_index(token) for token in tokens}
         if None not in names.values():
             if all_indices and names != indices and any(self.by_name(str(i)) is None for i in range(count)):
                 return names, "could be label names or indices from 0, and were read as names"
             return names, None
-        if any(as_number(label) is not None for label in self.labels):
+        if any(isinstance(key, float) for key in self._folded):
             if all_indices:
                 return indices, "are not all label names, so they were read as indices from 0"
             if any(self.by_name(str(i)) != i for i in range(count)):
                 return names, None
         if count == 2 and numbers == {-1, 1}:
-            return {token: int(as_index(token) == 1) for token in tokens}, None
+            return {token: self.by_truth("yes" if as_index(token) == 1 else "no") for token in tokens}, None
+        if count == 3 and numbers == {-1, 0, 1} and first is None:
+            return self._counted(tokens, -1), None
+        if count in numbers and len(numbers) >= min(count, 3) and numbers <= set(range(1, count + 1)):
+            return self._counted(tokens, 1), None
         if count > 2 and numbers == set(range(1, count)):
             return (
                 indices,
@@ -104,10 +127,25 @@ class Vocabulary:
             )
         return {token: self.lookup(token) for token in tokens}, None
 
+    def in_order(self, first: int) -> list[int]:
+        """The labels that the numbers from `first` stand for. −1, 0 and 1 go by sentiment, where names have one."""
+        moods = [fold(label)[:3] for label in self.labels]
+        if first == -1 and sorted(moods) == ["neg", "neu", "pos"]:
+            return [moods.index(mood) for mood in sorted(moods)]
+        return list(range(len(self.labels)))
+
+    def _counted(self, tokens: Collection[str], first: int) -> dict[str, int | None]:
+        places: dict[int | None, int] = dict(enumerate(self.in_order(first), first))
+        return {token: places.get(as_index(token)) for token in tokens}
+
     def unknown(self, token: str, place: str) -> InputError:
         folded = {fold(label): label for label in self.labels}
         close = difflib.get_close_matches(fold(token), folded, n=1)
         hint = f"Did you mean {folded[close[0]]!r}? " if close and as_number(token) is None else ""
+        if (number := as_number(token)) in IGNORED:
+            hint = "If it marks rows to ignore, remove those rows. "
+        elif number is not None and 0 < number < 1:
+            hint = "Soft labels are not read: give the class of each row. "
         return InputError(
             f"{place}: unknown label {shown(token)}. {hint}Use one of {listed(self.labels)}, "
             f"or an index from 0 to {len(self.labels) - 1}. "
@@ -116,13 +154,13 @@ class Vocabulary:
 
 
 def read_label_names(source: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
-    """Names in the order of the model's outputs, from a list, or a file with one a line or a JSON list."""
+    """Names in the order of the model's outputs, from a list, or "a,b,c", or a file with one a line or a JSON list."""
     origin = "The list of labels"
     values: Any = source
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str) and "," in source and not os.path.exists(os.path.expanduser(source)):  # noqa: PTH110, PTH111, as Path.exists raises on a long name
+        values = source.split(",")
+    elif isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        if "," in str(source) and not os.path.exists(path):  # noqa: PTH110, as Path.exists raises on a long name
-            raise InputError(f"No such file: {shown(source)}. --labels takes a file with one name a line.")
         lines = [line for line in TextFile.at(path).lines() if line.strip()]
         is_json = format_suffix(path) == ".json" or re.match(r'\s*\[\s*["\d]', "".join(lines))
         origin, values = str(path), load_json(path) if is_json else lines

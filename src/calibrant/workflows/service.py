@@ -18,6 +18,7 @@ from calibrant.storage.fuse import FusionPackage
 from calibrant.storage.package import Package
 from calibrant.workflows.encoding import Cost, Encoder
 from calibrant.workflows.frames import beside
+from calibrant.workflows.misreading import check_reading
 from calibrant.workflows.reading import Labels, Split, with_labels_beside
 from calibrant.workflows.references import save_with_models
 from calibrant.workflows.results import Results, header, strict
@@ -77,6 +78,10 @@ class TaskService(ABC, Generic[Kept, Found]):
     def _assess(self, results: Results, split: Split, found: Found, groups: Tensor) -> None:
         """Add the methods, the drift, the verdict and any warnings to the results."""
 
+    def _logits(self, found: Found) -> Tensor | None:
+        """The model's own outputs, if they are scores of the task's labels."""
+        return None
+
     @property
     def _input_columns(self) -> list[str | None]:
         return [self.package.columns.text, *self.package.columns.scores]
@@ -98,9 +103,10 @@ class TaskService(ABC, Generic[Kept, Found]):
             split = self._read(data, "input", columns, "none")
             yield self._frame(self._pass(split, cache=False, progress=no_progress)[0])
             return
-        data = with_labels_beside(data, self.labels, has_texts=self.encoder.model is not None)
-        truncated, warned = 0, False
-        for number, table in enumerate(stream_inputs(data, [columns.text, *self._input_columns])):
+        data = with_labels_beside(data, columns, has_texts=self.encoder.model is not None)
+        truncated, warned = 0, set[str]()
+        usual = [columns.text, *columns.scores, *self._input_columns]
+        for number, table in enumerate(stream_inputs(data, usual, labels=self.labels)):
             if not len(table):
                 yield beside(table.frame, self._frame(self._stand_in())[:0])
                 return
@@ -108,9 +114,10 @@ class TaskService(ABC, Generic[Kept, Found]):
             if number == 0:  # Later chunks are read as the first was.
                 columns = split.rows.columns
                 log.info(split.rows.note)
-            for warning in () if warned else split.rows.warnings:
-                log.warning(warning)
-                warned = True
+            for warning in split.rows.warnings:
+                if warning not in warned:
+                    log.warning(warning)
+                    warned.add(warning)
             found, cost = self._pass(split, cache=False, progress=no_progress)
             truncated += cost.truncated
             yield beside(table.frame, self._frame(found))
@@ -122,7 +129,10 @@ class TaskService(ABC, Generic[Kept, Found]):
         split = self._read(data, "test", columns, "optional", label_map)
         log.info(split.rows.note)
         found, cost = self._pass(split, cache=True, progress=progress)
-        seconds = time.perf_counter() - start
+        seconds, logits = time.perf_counter() - start, self._logits(found)
+        doubts = (
+            [] if logits is None else check_reading(self.package.task, split, logits, may_have_shifted=True)
+        )
         about = {"role": "test", "rows": len(split), "truncated": cost.truncated, "read": split.rows.note}
         results: Results = header("evaluate", seed) | {
             "task": self.task,
@@ -135,6 +145,7 @@ class TaskService(ABC, Generic[Kept, Found]):
         results["warnings"].extend(
             [*split.rows.warnings, *self.encoder.truncation_warning("test", cost.truncated)]
         )
+        results["warnings"][:0] = doubts
         results["seconds"] = {"encode": seconds, "fit": 0.0, "total": time.perf_counter() - start}
         return strict(results)
 

@@ -27,6 +27,7 @@ from calibrant.models.provenance import other_members
 from calibrant.workflows.choices import Choice
 from calibrant.workflows.encoding import Cost, Encoder
 from calibrant.workflows.layout import FIXED_ROLES, Layout, lay_out, usable_unlabelled
+from calibrant.workflows.misreading import check_not_soft_labels, check_reading
 from calibrant.workflows.reading import Arrays, Reader, Split
 
 log = logging.getLogger("calibrant")
@@ -154,7 +155,7 @@ def check(request: Request, *, needs_test: bool) -> Checked:
     # Files are opened before the model, which may have to be downloaded.
     opener = Reader(scores=request.scores, columns=request.columns)
     opened = {
-        name: opener.open(data, name, "none" if role == "ood" else "required")
+        name: opener.open(data, name, "none" if role == "ood" else "required", names or ())
         for name, (role, data) in sources.items()
     }
     pool = None if request.unlabelled is None else opener.open(request.unlabelled, "unlabelled", "none")
@@ -164,7 +165,7 @@ def check(request: Request, *, needs_test: bool) -> Checked:
     task = task or reader.find_task(opened["val"], names, declared)
     request.targets.check(task)
     label_map = None if request.label_map is None else read_label_map(request.label_map, task)
-    splits = {"val": reader.read(opened["val"], "val", task, "required")}
+    splits = {"val": reader.settled(opened["val"], names).read(opened["val"], "val", task, "required")}
     for name, (role, _) in sources.items():
         # Sets from elsewhere have columns of their own, so there the user's names are only a preference.
         columns = request.columns if role in FIXED_ROLES else Columns()
@@ -229,13 +230,23 @@ def encode(checked: Checked, progress: Progress) -> Setup:
         warning for split in checked.splits.values() for warning in split.rows.warnings
     ] + layout.warnings
     parts, costs = {}, {}
-    for source, split in checked.splits.items():
+    for source in dict.fromkeys(["val", *checked.splits]):  # val first, since it can show a misreading
+        split = checked.splits[source]
         whole, costs[source] = encoder.encode(split, progress=progress, processes=checked.request.processes)
+        if source == "val" and checked.request.task is None:
+            check_not_soft_labels(encoder.task, split, whole.logits)
+        warnings += check_reading(
+            encoder.task, split, whole.logits, may_have_shifted=source not in FIXED_ROLES
+        )
         warnings += encoder.truncation_warning(source, costs[source].truncated)
         for name, part in layout.parts.items():
             if part.source == source:
                 rows = whole if len(part) == len(whole) else whole.take(torch.from_numpy(part.rows))
                 parts[name] = replace(rows, groups=torch.from_numpy(part.groups))
+    costs = {source: costs[source] for source in checked.splits}
+    parts = {
+        name: parts[name] for source in costs for name, part in layout.parts.items() if part.source == source
+    }
     likelihood, train = likelihood_of(encoder.task), parts.get("train")
     problem = Problem(
         likelihood if train is None else likelihood.fitted(train.logits, train.y, least=_LEAST_TRAIN_NOISE),
