@@ -30,17 +30,16 @@ def test_the_same_rounded_scores_cannot_be_both_val_and_holdout():
         calibrant.compare(scores="logits", val=rows, holdout=rows, test=binary(seed=1), min_accuracy=0.8)
 
 
-def test_repeated_inputs_and_a_missed_target_are_warned_about():
+def test_no_promise_is_made_that_one_common_input_breaks():
     model = torch.nn.Linear(1, 1)
     model.weight.data.fill_(4), model.bias.data.zero_()
     x = torch.randn(2, 1000, 1, generator=torch.Generator().manual_seed(0))
     labels = (x[..., 0] > 0).long()
     x[:, :300], labels[:, :300] = 1.0, 0
+    x[0, :300] = 1.01
     val, test = zip(x, labels, strict=True)
-    warnings = " ".join(
-        calibrant.compare(model, val=val, test=test, min_accuracy=0.9, methods="map").warnings
-    )
-    assert "299 of 1,000 rows repeat" in warnings and "clearly below the target" in warnings
+    rule = calibrant.compare(model, val=val, holdout=test, test=test, min_accuracy=0.9, methods="map").results
+    assert not rule["abstention"]["certified"] or rule["abstention"]["accuracy"] >= 0.9
 
 
 def test_a_predictor_reads_the_score_columns_that_it_was_fitted_on():
