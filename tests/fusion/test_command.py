@@ -13,7 +13,8 @@ import calibrant
 from calibrant.methods.fusion import budget, tuning
 from calibrant.models import TextInputs
 from calibrant.models.embedding import open_embedder
-from calibrant.workflows import fuse_advice
+from calibrant.models.provenance import Seen, hashes_of
+from calibrant.workflows import fuse, fuse_advice
 from tests.fusion.worlds import table
 from tests.tiny_models import tiny_classifier, tiny_module, tiny_peft, tiny_tokenizer
 from tests.workflows.conftest import command, reviews  # noqa: F401
@@ -186,6 +187,19 @@ def test_a_text_model_supplies_the_features_and_travels_with_the_predictor(kind,
     pd.testing.assert_frame_equal(found[list(expected)], expected, atol=1e-4)
     with pytest.raises(calibrant.InputError, match="does not have the weights"):
         calibrant.load(tmp_path / "saved", model=tiny_classifier(tmp_path / "other", seed=1))
+
+
+def test_rows_that_the_model_was_trained_on_are_not_scored(monkeypatch, tmp_path):
+    test, given = reviews(20, 2), {"gold": reviews(15, 0), "cheap": reviews(25, 1)}
+    seen = Seen(hashes_of(TextInputs(test.text[:6].tolist()).ids(), None))
+    monkeypatch.setattr(fuse, "read_seen", lambda source: seen)
+    result = calibrant.fuse(tiny_classifier(tmp_path / "model"), **given, test=test)
+    rest = test[~test.text.isin(test.text[:6])]
+    again = calibrant.evaluate(result.best, rest).results["methods"][NAMES[0]]["metrics"]["test"]
+    assert result.table.nll[NAMES[0]] == pytest.approx(again["nll"]["value"], abs=1e-5)
+    assert any(f"scores: {20 - len(rest)} test rows" in warning for warning in result.warnings)
+    with pytest.raises(calibrant.InputError, match="trained on every test row"):
+        calibrant.fuse(tmp_path / "model", **given, test=test[:6])
 
 
 @pytest.mark.parametrize("family", ["bert", "gpt2"])

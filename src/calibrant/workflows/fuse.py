@@ -82,7 +82,9 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     task, ids = featuriser.task, dict(zip(splits, item_ids(list(splits.values())), strict=True))
     targets, gold, groups = _stacked(task, splits, ids)
     warnings += _check_gold(task, targets[gold], groups[gold])
-    warnings += _cheap_warnings(targets[gold], targets[~gold], ids) + _leaks(featuriser, splits, ids)
+    warnings += _cheap_warnings(targets[gold], targets[~gold], ids) + _leaks(splits, ids)
+    fresh, flattered = _fresh(featuriser, splits.get("test", splits["gold"]))
+    warnings += flattered
     features, costs, about = {}, {}, {}
     for name, split in splits.items():
         features[name], costs[name] = featuriser.features(split, progress=progress)
@@ -126,9 +128,10 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     else:
         scored, judged, related = "val", splits["gold"], groups[gold]
         predictions = _cross_validate(fusion, seed, progress)
-    truth = torch.tensor(judged.rows.targets)
-    scorer = ClassScorer(task, truth, groups=related, seed=seed)
-    scores = {name: scorer.score(prediction) for name, prediction in predictions.items()}
+    truth = torch.tensor(judged.rows.targets)[fresh]
+    counted = {name: prediction.take(fresh) for name, prediction in predictions.items()}
+    scorer = ClassScorer(task, truth, groups=related[fresh], seed=seed)
+    scores = {name: scorer.score(prediction) for name, prediction in counted.items()}
     for name, found in scores.items():
         methods[name]["metrics"] = {scored: found.estimates}
     methods[FUSED]["versus"] = {
@@ -144,9 +147,7 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
         "selected": request.select,
         "splits": about,
         "methods": methods,
-        "reliability": {
-            scored: {name: metrics.reliability(task, p, truth) for name, p in predictions.items()}
-        },
+        "reliability": {scored: {name: metrics.reliability(task, p, truth) for name, p in counted.items()}},
         **advise(request, task, fusion, items, splits["cheap"], fitted[FUSED], classifiers[request.select]),
         "warnings": warnings + scorer.base_rate_warning(request.select, scores[request.select].estimates),
     }
@@ -208,7 +209,7 @@ def _cheap_warnings(gold: Tensor, cheap: Tensor, ids: dict[str, list[str]]) -> l
     return warnings
 
 
-def _leaks(featuriser: Featuriser, splits: dict[str, Split], ids: dict[str, list[str]]) -> list[str]:
+def _leaks(splits: dict[str, Split], ids: dict[str, list[str]]) -> list[str]:
     """Ways in which the scored rows are not new. Cross-validation keeps relatives apart by itself."""
     name, warnings = "test" if "test" in splits else "gold", []
     groups = splits[name].rows.groups
@@ -218,10 +219,26 @@ def _leaks(featuriser: Featuriser, splits: dict[str, Split], ids: dict[str, list
             warnings.append(
                 f"{count:,} test rows share a group with {other} rows, which can flatter the results."
             )
-    history = read_seen(None if featuriser.model is None else featuriser.model.source)
-    if count := among(history.trained, ids[name], groups).sum():
-        warnings.append(f"finetune trained the model on {count:,} of the {name} rows, which flatters it.")
     return warnings
+
+
+def _fresh(featuriser: Featuriser, judged: Split) -> tuple[Tensor, list[str]]:
+    """The rows to score, which are those that the model was not trained on, and the warnings about the rest."""
+    known = read_seen(None if featuriser.model is None else featuriser.model.source).trained
+    ids, name, warnings = judged.ids(), judged.name, []
+    if (trained := among(known, ids, None)).all():
+        raise InputError(
+            f"The model was trained on every {name} row, so they would only flatter it. Give other rows as --test."
+        )
+    if trained.any():
+        warnings.append(
+            f"Left out of the scores: {trained.sum():,} {name} rows, on which the model was trained."
+        )
+    if count := (among(known, ids, judged.rows.groups) & ~trained).sum():
+        warnings.append(
+            f"{count:,} {name} rows share a group with rows that the model was trained on, which can flatter it."
+        )
+    return torch.from_numpy(np.flatnonzero(~trained)), warnings
 
 
 def _entry(name: str, fusion: Fusion, classifier: Classifier) -> Results:

@@ -58,14 +58,7 @@ class DeployedFusion(TaskService[FusionPackage, Tensor]):
             adapter = options.adapter
             if reference.adapter_fingerprint is not None:
                 source, adapter = with_adapter(reference, folder, source, adapter, "--adapter")
-            return open_embedder(
-                source,
-                adapter=adapter,
-                device=options.device,
-                max_length=reference.max_length,
-                tokenizer=options.tokenizer,
-                trust_remote_code=options.trust_remote_code,
-            )
+            return open_embedder(source, adapter=adapter, **options.for_model(reference))
 
         if options.model is not None and not package.models:
             raise InputError(
