@@ -9,7 +9,7 @@ import torch
 from pytest import approx
 from scipy import stats
 
-from calibrant.metrics import Scorer
+from calibrant.metrics import Scorer, reliability
 from tests.metrics.samples import sample, stating, task_of, values
 
 TRIALS = 100
@@ -71,6 +71,8 @@ def test_copies_within_a_group_add_no_certainty():
     grouped = Scorer(task, targets[rows], groups=rows * 7).score(prediction.take(rows)).estimates["nll"]
     loose = Scorer(task, targets[rows]).score(prediction.take(rows)).estimates["nll"]
     assert grouped == approx(once)
+    counts = reliability(task, prediction.take(rows), targets[rows], rows)["count"]
+    assert counts == reliability(task, prediction, targets)["count"]
     assert width(loose) == approx(width(once) / 3, rel=0.2)
 
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
-from calibrant.metrics.bootstrap import SHARE, TAILS, Array, Bootstrap, Statistic, as_array
+from calibrant.metrics.bootstrap import SHARE, TAILS, Array, Bootstrap, Statistic, as_array, design_effect
 from calibrant.metrics.outcomes import confidence, correct
 
 BINS = 15
@@ -94,17 +94,24 @@ def covered(prediction: Prediction, targets: Tensor, level: float) -> Array:
     return (np.abs(as_array(prediction.mean) - as_array(targets)) <= half_width).mean(1)
 
 
-def reliability(task: Task, prediction: Prediction, targets: Tensor) -> dict[str, list[float]]:
-    """A reliability diagram: the non-empty bins of `ece`, or intervals' nominal and actual coverage."""
+def reliability(
+    task: Task, prediction: Prediction, targets: Tensor, groups: Tensor | Array | None = None
+) -> dict[str, list[float]]:
+    """A reliability diagram: the non-empty bins of `ece`, or intervals' nominal and actual coverage.
+
+    With `groups`, a bin's `count` is the number of independent cases that it is worth.
+    """
     if task.kind == "regression":
         observed = [float(covered(prediction, targets, level).mean()) for level in _NOMINAL]
         return {"predicted": list(_NOMINAL), "observed": observed, "count": [targets.numel()] * len(_NOMINAL)}
     stated, happened = (values.ravel() for values in claims(task, prediction, targets))
+    gaps = (stated - happened).reshape(len(targets), -1).mean(1)
+    alike = 1 if groups is None else design_effect(gaps, np.unique(groups, return_inverse=True)[1])
     bins = equal_width(stated)
     count = np.bincount(bins)
     used = count > 0
     return {
         "predicted": (np.bincount(bins, stated)[used] / count[used]).tolist(),
         "observed": (np.bincount(bins, happened)[used] / count[used]).tolist(),
-        "count": count[used].tolist(),
+        "count": np.ceil(count[used] / alike - 1e-9).astype(int).tolist(),
     }
