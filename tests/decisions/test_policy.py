@@ -8,6 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import scale
 
 from calibrant.core.encoded import with_intercept
+from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.decisions import Targets, assess_drift, assess_policy, fit_detector
@@ -18,11 +19,13 @@ from tests.decisions.worlds import TASKS, binomial_slack, policy_for, sample, sc
 TASK = TASKS["multiclass"]
 
 
-def full_policy(task, rows=400):
+def full_policy(task, rows=400, **targets):
     val = sample(task, 400, 1)
     detector = fit_detector(task, sample(task, 100, 0), val, Targets(), seed=0)
     accuracy = None if task.kind == "regression" else 0.8
-    return policy_for(task, val, sample(task, rows, 2), detector, min_accuracy=accuracy, set_coverage=0.9)
+    return policy_for(
+        task, val, sample(task, rows, 2), detector, min_accuracy=accuracy, set_coverage=0.9, **targets
+    )
 
 
 def test_200_draws_keep_the_promise_and_answer_most_rows():
@@ -70,7 +73,7 @@ def test_the_score_that_ranks_errors_best_on_val_is_chosen(telling, chosen):
 
 
 def test_holdout_changes_only_the_certificate_and_the_sets():
-    one, other = full_policy(TASKS["multilabel"]), full_policy(TASKS["multilabel"], rows=300)
+    one, other = (full_policy(TASKS["multilabel"], rows, thresholds="f1") for rows in (400, 300))
     assert torch.equal(one.thresholds, other.thresholds) and one.abstention.score == other.abstention.score
     assert one.detector.threshold == other.detector.threshold and one.sets != other.sets
 
@@ -190,3 +193,33 @@ def test_bad_targets(given, message):
 def test_targets_that_do_not_suit_the_task_or_the_data(kind, given, message):
     with pytest.raises(InputError, match=message):
         policy_for(TASKS[kind], sample(TASKS[kind], 20, 0), **given)
+
+
+def grouped(groups, size, seed, *, spread=0.0, shift=0.0):
+    """Regression outputs of variance 1, of which the group explains `spread`²."""
+    generator, group = seeded(seed), torch.arange(groups * size) % groups
+    own, shared = torch.randn(len(group), 1, generator=generator), torch.randn(groups, 1, generator=generator)
+    logits = (shift + (1 - spread**2) ** 0.5 * own + spread * shared[group]).expand(-1, 2)
+    return Encoded(logits, targets=logits.double(), groups=group)
+
+
+def drift_alarms(val, new, draws):
+    task = TASKS["regression"]
+    policies = (policy_for(task, grouped(*val[:2], 2 * seed, **val[2])) for seed in range(draws))
+    found = (
+        assess_drift(policy, *scored(task, grouped(*new[:2], 2 * seed + 1, **new[2])))["drifted"]
+        for seed, policy in enumerate(policies)
+    )
+    return np.mean(list(found))
+
+
+@pytest.mark.parametrize("val", [(300, 1, {}), (3, 100, {})])
+@pytest.mark.parametrize("groups", [1, 2, 5, 12, 40])
+def test_drift_is_reported_however_few_the_groups(val, groups):
+    assert drift_alarms(val, (groups, 600 // groups, {"shift": 0.5}), 10) == 1
+
+
+@pytest.mark.parametrize(("val", "new"), [((60, 5), (3, 100)), ((60, 5), (12, 25)), ((300, 1), (40, 10))])
+def test_rows_that_are_alike_within_groups_raise_few_false_alarms(val, new):
+    alike = {"spread": 0.7}
+    assert drift_alarms((*val, alike), (*new, alike), 150) <= 0.05 + binomial_slack(0.05, 150)

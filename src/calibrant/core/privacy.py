@@ -79,6 +79,23 @@ def shared_axes(components: Tensor) -> Tensor:
     return common & (common.cumsum(0) <= max(1, len(components) // ROWS_PER_AXIS))
 
 
+def rare_outputs(outcomes: Tensor) -> Tensor:
+    """Which columns of distinct rows' 0s and 1s have an outcome that occurs, but in too few rows."""
+    counts = torch.minimum(outcomes.sum(0), (1 - outcomes).sum(0))
+    return (counts > 0) & (counts < FEWEST_ROWS)
+
+
+def without_rare(learned: Tensor, rare: Tensor, coupled: bool) -> Tensor:
+    """(..., outputs, inputs + 1) weights, in which a `rare` output keeps only its intercept.
+
+    Its other weights are its few rows' states. Those of a softmax sum to 0, so the rest are centred again.
+    """
+    slopes = learned[..., :-1]
+    if coupled:
+        slopes = slopes - slopes[..., ~rare, :].mean(-2, keepdim=True)
+    return torch.cat([slopes.masked_fill(rare[:, None], 0), learned[..., -1:]], -1)
+
+
 def just_above(cutoff: float, scores: Tensor) -> float:
     """A round number above `cutoff` and below the next higher score, so that it is no row's own.
 

@@ -53,7 +53,12 @@ def two_sample_test(
     from scipy import stats  # Slow to import, and prediction does not need it.
 
     tops, count = reference.unique(), count or len(values)
-    below = torch.searchsorted(tops, values.double()).bincount(weights, len(tops) + 1).double().cumsum(0)
+    below = (
+        torch.searchsorted(tops, values.double().contiguous())
+        .bincount(weights, len(tops) + 1)
+        .double()
+        .cumsum(0)
+    )
     gaps = torch.searchsorted(reference, tops, right=True).double() / len(reference) - below[:-1] / below[-1]
     distance = max(0.0, round((gaps if only_larger else gaps.abs()).max().item(), 12))
     size = max(1, math.floor(count * len(reference) / (count + len(reference))))

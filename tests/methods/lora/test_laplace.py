@@ -16,6 +16,13 @@ from tests.methods.problems import normal, seeded
 PRIOR = 0.7
 
 
+@pytest.fixture(autouse=True)
+def any_number_of_axes(request, monkeypatch):
+    """The dense oracles are exact only on a row or two, of which no axis would be saved."""
+    if "few_rows" not in request.node.name:
+        monkeypatch.setattr("calibrant.methods.lora.laplace.FEWEST_ROWS", 0.01)
+
+
 def linears(module):
     return [
         part["default"] for layer in (module.second, module.first) for part in (layer.lora_A, layer.lora_B)
@@ -151,3 +158,8 @@ def test_too_many_outputs_are_refused_with_the_figure():
     problem = problem_on(adapted(Pooled, 1000), rows=100)
     with pytest.raises(NotApplicable, match=r"1,000 outputs on 100 val rows would take 7\.5 GiB"):
         LaplaceLoRA().fit(problem)
+
+
+def test_few_rows_keep_too_few_directions_to_span_them():
+    factors = LaplaceLoRA(prior_precision=PRIOR).fit(problem_on(adapted(Pooled), rows=10)).factors
+    assert {factor.wide.shape[1] for factor in factors} == {2}

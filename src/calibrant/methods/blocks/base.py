@@ -119,7 +119,8 @@ class BlockMethod(Method):
             parts = laplace.fit_curvatures(
                 inside, rows.inputs, layers.outputs, label_free_likelihood(problem), structure, signs
             )
-            parts = [part.scaled(len(split) / used) for part in parts]
+            distinct = len(set(rows.inputs.ids()))
+            parts = [part.scaled(len(split) / used).shareable(distinct) for part in parts]
             return parts, laplace.evidence_precision([part.spectrum for part in parts], layers.outputs)
 
         key = ("block curvature", tuple(layer.index for layer in layers.outputs), structure, used)

@@ -11,6 +11,7 @@ from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.likelihood import Gaussian, Likelihood
 from calibrant.core.method import Fit, Problem, SharedWork, Tuner
 from calibrant.core.prediction import Prediction
+from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.settings import check_count, check_flag, check_number
 from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.lora.base import AdapterMethod
@@ -98,8 +99,11 @@ class LaplaceLoRA(AdapterMethod):
         site = _with_train(problem)
         assert problem.runner is not None and val.inputs is not None
         assert site.train is not None and site.train.inputs is not None
+        rank = min(
+            self.rank, int(len(set(site.train.inputs.ids())) / FEWEST_ROWS)
+        )  # More could span the rows.
         with problem.runner.interior(val.inputs) as inside:
-            factors = fit_factors(inside, site.train.inputs, site.likelihood, self.rank, problem.seed)
+            factors = fit_factors(inside, site.train.inputs, site.likelihood, rank, problem.seed)
             priors = self._priors(inside, site.train, site.likelihood, factors)
             found = covariances(inside, val.inputs, width, factors, priors)
         noise = antithetic_normal(self.draws, (width,), problem.generator(), val.logits)

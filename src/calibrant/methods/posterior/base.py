@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrant.core.method import Fit, Method, Problem, Tuner
+from calibrant.core.likelihood import Gaussian
+from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
+from calibrant.core.privacy import distinct_rows, rare_outputs, without_rare
 from calibrant.core.settings import check_number
+from calibrant.methods.posterior.energy import Energy
 from calibrant.methods.posterior.landscape import Landscape, Site
-from calibrant.methods.posterior.predictors import HeadDraws
+from calibrant.methods.posterior.predictors import GaussianHead, HeadDraws
 from calibrant.methods.sharpness import Candidate, best_candidate, tune_sharpness
 
 # Multiples of the evidence's prior precision. On a calibrated model NLL alone would drive it to infinity and
@@ -43,7 +46,10 @@ class HeadMethod(Method):
     def described(self, landscape: Landscape, problem: Problem) -> Fit:
         fit = self.approximate(landscape, problem.generator())
         diagnostics = {"prior_precision": landscape.energy.precision} | fit.diagnostics
-        return replace(fit, diagnostics=diagnostics, warnings=landscape.warnings + fit.warnings)
+        predictor = _without_rare(fit.predictor, landscape.energy)
+        return replace(
+            fit, predictor=predictor, diagnostics=diagnostics, warnings=landscape.warnings + fit.warnings
+        )
 
     def prepare(self, problem: Problem) -> Tuner:
         if problem.train is not None:
@@ -73,6 +79,22 @@ class HeadMethod(Method):
 
         modes = [problem.shared.get((rung, "on val"), partial(mode_of, rung)) for rung in sites]
         return lambda folds: tuner_of(sites[best_candidate(problem, modes, folds)[0]])(folds)
+
+
+def _without_rare(predictor: Predictor, energy: Energy) -> Predictor:
+    """Give a rare label the model's own weights back. What they moved by is its few rows' features."""
+    if isinstance(energy.likelihood, Gaussian) or not isinstance(predictor, HeadDraws | GaussianHead):
+        return predictor
+    if not (rare := rare_outputs(energy.dense[distinct_rows(energy.design)])).any():
+        return predictor
+
+    def restored(weights: Tensor) -> Tensor:
+        centre = energy.centre.to(weights)
+        return centre + without_rare(weights - centre, rare, energy.likelihood.coupled)
+
+    if isinstance(predictor, HeadDraws):
+        return replace(predictor, weights=restored(predictor.weights))
+    return replace(predictor, mean=restored(predictor.mean))
 
 
 def fit_of_draws(

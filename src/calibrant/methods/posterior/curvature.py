@@ -13,6 +13,7 @@ from torch import Tensor
 
 from calibrant.core.errors import NotApplicable
 from calibrant.core.likelihood import Likelihood
+from calibrant.core.privacy import FEWEST_ROWS, effective_rows
 from calibrant.core.records import Record
 
 STRUCTURES = ("full", "blocks", "kronecker", "diagonal")
@@ -20,6 +21,7 @@ MEMORY_GIB = 1.0
 _LARGEST_AUTOMATIC_FULL = 1600  # weights; the decomposition is cubic in them
 _ROWS_AT_ONCE = 2048
 _STRIP = 128
+_HEAVIEST_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,36 @@ class Curvature(Record, ABC):
     def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
         """(spectra, rows, k) variances of the logits, or of the logits less their mean if `centred`."""
 
+    @abstractmethod
+    def shareable(self, design: Tensor, shares: Tensor, copies: Tensor) -> "Curvature":
+        """Without the axes that give a row away. For each distinct row: φ, its weight in each output, its count."""
+
     def is_exact(self, likelihood: Likelihood) -> bool:
         return False
+
+
+def coarsen(values: Tensor, basis: Tensor, rows: float, own: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Keep one leading axis for every FEWEST_ROWS `rows`, and none that is one row's `own`.
+
+    More would span the rows exactly. The others get their mean value and an arbitrary basis. `values` rise along
+    their last dimension.
+    """
+    kept = torch.arange(len(basis)) >= len(basis) - int(rows / FEWEST_ROWS)
+    if own is not None and (own & kept).any():
+        kept = kept & ~own & (torch.arange(len(basis)) >= len(basis) // 2)  # It needs others to hide among.
+    if (rest := int((~kept).sum())) <= 1:
+        return values, basis
+    flat = values[..., ~kept].mean(-1, keepdim=True).expand_as(values[..., ~kept])
+    others = torch.linalg.qr(basis[:, kept], mode="complete").Q[:, -rest:]
+    return torch.cat([flat, values[..., kept]], -1), torch.cat([others, basis[:, kept]], 1)
+
+
+def _own_axes(design: Tensor, shares: Tensor, values: Tensor, basis: Tensor) -> Tensor:
+    """Whether one row gives an axis most of its value. `basis` is (columns of `shares`, d, axes)."""
+    sizes = shares.sum(1) * torch.linalg.vector_norm(design, dim=1).square()
+    heavy = sizes.topk(min(len(sizes), _HEAVIEST_ROWS)).indices
+    parts = (shares[heavy].T[..., None] * (design[heavy] @ basis).square()).sum(0)
+    return (parts.amax(0) > values / 2) & (values > 1e-6 * values.max())
 
 
 def _centre_independent(variance: Tensor, centred: bool) -> Tensor:
@@ -62,6 +92,12 @@ class Full(Curvature, tag="full-curvature"):
         if centred:
             basis = basis - basis.mean(0)
         return torch.stack([spectra.flatten(1) @ (design @ part).square().T for part in basis], -1)
+
+    def shareable(self, design: Tensor, shares: Tensor, copies: Tensor) -> Curvature:
+        values = self.eigenvalues.flatten()
+        own = _own_axes(design, shares, values, self.basis.unflatten(0, self.eigenvalues.shape))
+        values, basis = coarsen(values, self.basis, effective_rows(shares).sum().item(), own)
+        return Full(values.view_as(self.eigenvalues), basis)
 
     def is_exact(self, likelihood: Likelihood) -> bool:
         return True
@@ -87,6 +123,15 @@ class Blocks(Curvature, tag="block-curvature"):
         columns = [spectra[:, c] @ (design @ basis).square_().T for c, basis in enumerate(self.bases)]
         return _centre_independent(torch.stack(columns, -1), centred)
 
+    def shareable(self, design: Tensor, shares: Tensor, copies: Tensor) -> Curvature:
+        parts = [
+            coarsen(
+                values, basis, effective_rows(w).item(), _own_axes(design, w[:, None], values, basis[None])
+            )
+            for values, basis, w in zip(self.eigenvalues, self.bases, shares.T, strict=True)
+        ]
+        return Blocks(*map(torch.stack, zip(*parts, strict=True)))
+
     def is_exact(self, likelihood: Likelihood) -> bool:
         return not likelihood.coupled
 
@@ -108,6 +153,12 @@ class Kronecker(Curvature, tag="kronecker-curvature"):
         outputs = self.output_basis - self.output_basis.mean(0) if centred else self.output_basis
         return (design @ self.input_basis).square_() @ spectra.mT @ outputs.square().T
 
+    def shareable(self, design: Tensor, shares: Tensor, copies: Tensor) -> Curvature:
+        weights = copies[:, None] * shares.sum() / copies.sum()
+        own = _own_axes(design, weights, self.eigenvalues.sum(0), self.input_basis[None])
+        values, basis = coarsen(self.eigenvalues, self.input_basis, len(design), own)
+        return Kronecker(values, self.output_basis, basis)
+
 
 @dataclass(frozen=True)
 class Diagonal(Curvature, tag="diagonal-curvature"):
@@ -119,6 +170,15 @@ class Diagonal(Curvature, tag="diagonal-curvature"):
 
     def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
         return _centre_independent(design.square() @ spectra.mT, centred)
+
+    def shareable(self, design: Tensor, shares: Tensor, copies: Tensor) -> Curvature:
+        return Diagonal(level_thin(self.eigenvalues, shares))
+
+
+def level_thin(values: Tensor, shares: Tensor) -> Tensor:
+    """(k, d) values, each output's replaced by their mean if they are the squares of a few rows' features."""
+    thin = effective_rows(shares) < FEWEST_ROWS
+    return torch.where(thin[:, None], values.mean(1, keepdim=True), values)
 
 
 def needed_gib(structure: str, k: int, d: int) -> float:

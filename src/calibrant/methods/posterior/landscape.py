@@ -14,6 +14,7 @@ from torch import Tensor
 from calibrant.core.likelihood import Likelihood
 from calibrant.core.method import Problem, unconverged
 from calibrant.core.optimise import Minimum
+from calibrant.core.privacy import cohort_means, copy_numbers
 from calibrant.methods.posterior.curvature import (
     MEMORY_GIB,
     Curvature,
@@ -38,6 +39,13 @@ class Landscape:
     def scale(self) -> Tensor:
         """Standard deviations of the Laplace posterior in the eigenbasis."""
         return self.energy.spectrum(self.curvature).sqrt()
+
+    def distinct(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The arguments of `Curvature.shareable` at this point. A row's weights include those of its copies."""
+        design, logits = self.energy.design, self.energy.logits(self.point[None])[:, 0]
+        numbers, weights = copy_numbers(design), self.energy.likelihood.hessian_diagonal(logits).to(design)
+        copies = numbers.bincount().to(design)
+        return cohort_means(design, numbers), cohort_means(weights, numbers) * copies[:, None], copies
 
     def displace(self, whitened: Tensor) -> Tensor:
         """The change of weights for whitened coordinates, in which the Laplace posterior is N(0, I)."""

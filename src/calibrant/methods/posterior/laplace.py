@@ -37,7 +37,8 @@ class Laplace(HeadMethod):
         assert problem.head is not None
         k, d = problem.head.shape
         structure = choose_structure(self.curvature, problem.likelihood, k, d, self.memory_gib)
-        return (site.at_head if site.folds is None else site.at_mode)(problem, structure)
+        found = (site.at_head if site.folds is None else site.at_mode)(problem, structure)
+        return replace(found, curvature=found.curvature.shareable(*found.distinct()))
 
     def approximate(self, landscape: Landscape, generator: torch.Generator) -> Fit:
         mean, curvature, energy = landscape.point, landscape.curvature, landscape.energy

@@ -8,7 +8,7 @@ from torch import Tensor
 from calibrant.core.method import Fit, unconverged
 from calibrant.core.optimise import minimise
 from calibrant.methods.posterior.base import HeadMethod
-from calibrant.methods.posterior.curvature import Diagonal, fit_curvature
+from calibrant.methods.posterior.curvature import fit_curvature, level_thin
 from calibrant.methods.posterior.landscape import Landscape
 from calibrant.methods.posterior.predictors import NOISE_DRAWS, GaussianHead
 from calibrant.methods.sharpness import antithetic_normal
@@ -55,7 +55,8 @@ class Variational(HeadMethod):
             tolerance=mode.numel() * (1e-10 if mode.dtype == torch.float64 else 1e-5),
             max_steps=100,
         )
-        mean, variance = best.point[0], (2 * best.point[1]).exp()
+        rows, shares, copies = landscape.distinct()
+        mean, variance = best.point[0], level_thin((2 * best.point[1]).exp(), shares)
         fixed = antithetic_normal(NOISE_DRAWS, mode.shape[:1], generator, mode)
-        head = GaussianHead(likelihood, 1.0, mean, Diagonal(diagonal.eigenvalues), variance, fixed)
+        head = GaussianHead(likelihood, 1.0, mean, diagonal.shareable(rows, shares, copies), variance, fixed)
         return Fit(head, warnings=unconverged(best))

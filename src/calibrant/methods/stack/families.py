@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calibrant.core.likelihood import Gaussian, Likelihood
 from calibrant.core.prediction import Prediction
-from calibrant.core.privacy import FEWEST_ROWS, copy_numbers
+from calibrant.core.privacy import copy_numbers, rare_outputs
 from calibrant.core.records import Record
 
 _VOTE_SMOOTHING = 0.02  # the share of the base rates in a vote
@@ -33,9 +33,7 @@ class Logits(Record, tag="logit-family"):
         return copy_numbers(coded)
 
     def rare(self, coded: Tensor) -> Tensor:
-        """Whether each output has an outcome that occurs, but in too few of these rows."""
-        counts = torch.minimum(coded.sum(0), (1 - coded).sum(0))
-        return (counts > 0) & (counts < FEWEST_ROWS)
+        return rare_outputs(coded)
 
     def intercept(self, coded: Tensor) -> Tensor:
         return self.likelihood.unlink(self.prior(coded))

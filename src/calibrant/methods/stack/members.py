@@ -8,7 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from calibrant.core.encoded import Encoded, chunks, with_intercept
-from calibrant.core.privacy import FEWEST_ROWS, cohort_means, cohorts, distinct_rows, shared_axes
+from calibrant.core.privacy import (
+    FEWEST_ROWS,
+    cohort_means,
+    cohorts,
+    distinct_rows,
+    shared_axes,
+    without_rare,
+)
 from calibrant.core.records import Record
 from calibrant.methods.posterior.curvature import Kronecker, gram
 from calibrant.methods.posterior.energy import Energy
@@ -142,8 +149,10 @@ def fit_depth(
     moments, shared = family.moments(coded), torch.ones_like(variances, dtype=torch.bool)
     if rows_per_mean > 1:
         shared, bank = shared_axes(components[distinct]), bank[distinct_rows(components[bank])]
-        rare = family.rare(coded[distinct])
-        probes = tuple(_fold(_forget(p, rare, family), projection, variances, shared) for p in probes)
+        if (rare := family.rare(coded[distinct])).any():
+            coupled = family.likelihood.coupled
+            probes = tuple(replace(p, weights=without_rare(p.weights, rare, coupled)) for p in probes)
+        probes = tuple(_fold(p, projection, variances, shared) for p in probes)
 
     floor = _WHITENING_FLOOR * variances.sum() / len(scale) + 1e-12
     whitening = (variances[shared][:dimensions] + floor).rsqrt()
@@ -156,17 +165,6 @@ def fit_depth(
     stored = moments.bool() if ((moments == 0) | (moments == 1)).all() else moments
     voters = Bank(whitening, keys, stored, prior)
     return Depth(layer, centre, projection[:, shared], probes, voters, BANDWIDTHS)
-
-
-def _forget(probe: Probe, rare: Tensor, family: Family) -> Probe:
-    """Leave a rare label only its intercept: its weights are those few rows' states."""
-    if not rare.any():
-        return probe
-    weights = probe.weights.clone()
-    if family.likelihood.coupled:  # A softmax's weights sum to 0, so the others' would give them back.
-        weights[:, :-1] -= weights[~rare, :-1].mean(0).nan_to_num()
-    weights[rare, :-1] = 0
-    return replace(probe, weights=weights)
 
 
 def _fold(probe: Probe, projection: Tensor, variances: Tensor, shared: Tensor) -> Probe:
