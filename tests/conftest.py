@@ -22,4 +22,5 @@ def private_cache(tmp_path_factory, monkeypatch):
 def private_cache_for_wider_fixtures(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CALIBRANT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CALIBRANT_STATE", str(tmp_path_factory.mktemp("state")))
         yield

@@ -2,6 +2,7 @@ import copy
 import shutil
 import time
 
+import pandas as pd
 import pytest
 import torch
 import transformers
@@ -107,11 +108,11 @@ def test_each_stage_gets_its_rule_and_its_own_rows(kind, rule, distill, ensemble
 
 
 def test_shared_rows_and_too_few_teachers_are_pointed_out(distill, ensemble):
-    val = rows(60, 10)  # the teacher's first training rows
+    val = pd.concat([rows(60, 12), rows(20, 10)])  # The last are the teacher's first training rows.
     teacher = calibrant.fit(ensemble() / "members/2", "map", val=val, detector="none")
     warnings = " ".join(distill(teacher, val=val, test=None, unlabelled=val.text.tolist()).warnings)
     for part in (
-        "was trained on 20 of the test",
+        "Left out of val: 20",
         "40 of the 40 val rows also occur in unlabelled",
         "The test rows came out of val",
         "With 1 teacher",

@@ -79,7 +79,7 @@ class Distilling:
         self.module, self.rate_factor = learner.module, learner.rate_factor
         self._task, self._likelihood, self._rule = task, likelihood_of(task), vote.RULES[rule]
         self._material, self._orders, self._machine = material, orders, machine
-        self._val, self._examine = val, examine
+        self._learner, self._val, self._examine = learner, val, examine
 
     def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
         (unlabelled, steps), (labelled, _) = self._orders
@@ -113,5 +113,5 @@ class Distilling:
 
     def _logits(self, module: nn.Module, rows: TokenRows, items: Sequence[int]) -> Tensor:
         """In float32 whatever the precision, as the votes are."""
-        logits = module(**rows.batch(items).to(self._machine.device, torch.float32).tensors).logits.float()
+        logits = self._learner.run(module, rows, items, self._machine.device).logits.float()
         return logits[:, 1:] - logits[:, :1] if self._task.kind == "binary" else logits

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
+from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.core.task import Task
 from calibrant.models import weights
-from calibrant.models.batching import TokenRows
 from calibrant.models.inputs import TextInputs, hash_tensors
 from calibrant.models.opening import choose_max_length
 from calibrant.models.options import OptionScorer, PromptTokenizer, load_language_model
@@ -92,7 +92,12 @@ class Split:
     targets: Tensor
 
     def digest(self) -> str:
-        return self.inputs.digest()[:32] + hash_tensors([self.targets])[:32]
+        return rows_digest(self.inputs)[:32] + hash_tensors([self.targets])[:32]
+
+
+def rows_digest(inputs: TextInputs) -> str:
+    """For the model's folder. A hash of very few rows would confirm a guess, so those are only counted."""
+    return inputs.digest() if len(set(inputs.ids())) >= FEWEST_ROWS else str(len(inputs))
 
 
 @dataclass(frozen=True)
@@ -137,6 +142,7 @@ def finetune_member(
         "starting_weights_hash": weights.fingerprint(classifier.base_model),
     }
     if run := machine.processes.on_main(lambda: finished_run(folder, settings)):
+        machine.processes.on_main(lambda: lesson.seen.remember(folder))  # It may come from another machine.
         return run
 
     rows = np.arange(len(lesson.train.inputs))
@@ -181,7 +187,7 @@ def finetune_member(
         if posterior is not None:
             posterior.write(staging / ADAPTER)
         save_tokenizer(tokenizer, length, staging)
-        lesson.seen.write(staging)
+        lesson.seen.remember(staging)
 
     machine.processes.on_main(lambda: finish_run(folder, run, save))
     return run
@@ -189,7 +195,7 @@ def finetune_member(
 
 def _encode(split: Split, tokenizer: Tokenizer, length: int | None, learner: Learner) -> Labelled:
     columns, truncated = tokenizer.encode(split.inputs, length)
-    return Labelled(TokenRows(columns, learner.pad_id, truncated=truncated), split.targets)
+    return Labelled(learner.rows(columns, truncated), split.targets)
 
 
 def _schedule(recipe: Recipe, steps_per_epoch: int, seed: int) -> Schedule:

@@ -20,7 +20,7 @@ from calibrant.models.opening import choose_max_length
 from calibrant.models.provenance import Seen
 from calibrant.training.backbones import HEADS, load_with_head, open_tokenizer, save_tokenizer
 from calibrant.training.distilling import Distilling, Examiner, Material, Stages
-from calibrant.training.finetuning import Split
+from calibrant.training.finetuning import Split, rows_digest
 from calibrant.training.learner import Learner
 from calibrant.training.loop import train
 from calibrant.training.machine import Machine
@@ -86,7 +86,7 @@ class Student:
             "task": task.kind,
             "labels_hash": derive(*task.labels),
             "teachers_hash": syllabus.teachers,
-            "unlabelled_rows_hash": syllabus.unlabelled.digest(),
+            "unlabelled_rows_hash": rows_digest(syllabus.unlabelled),
             "training_rows_hash": None if syllabus.train is None else syllabus.train.digest(),
             "validation_rows_hash": syllabus.val.digest(),
             "starting_weights_hash": weights.fingerprint(classifier.base_model),
@@ -94,7 +94,9 @@ class Student:
         self._learner = Learner(classifier, head, task, syllabus.val.targets)
 
     def finished(self, folder: Path) -> Run | None:
-        return finished_run(folder, self._settings)
+        if run := finished_run(folder, self._settings):
+            self.syllabus.seen.remember(folder)  # It may come from another machine.
+        return run
 
     def learn(
         self, scores: Tensor, examine: Examiner, machine: Machine, folder: Path, progress: Progress
@@ -141,7 +143,7 @@ class Student:
     def _tokenise(self, *parts: TextInputs) -> TokenRows:
         columns, truncated = zip(*(self._tokenizer.encode(part, self._length) for part in parts), strict=True)
         joined = {name: [row for part in columns for row in part[name]] for name in columns[0]}
-        return TokenRows(joined, self._learner.pad_id, truncated=sum(truncated))
+        return self._learner.rows(joined, sum(truncated))
 
     def _orders(self, material: Material, machine: Machine) -> list[tuple[Order, int]]:
         recipe = self.recipe
@@ -158,7 +160,7 @@ class Student:
     def _save(self, staging: Path) -> None:
         self._learner.save(staging)
         save_tokenizer(self._tokenizer, self._length, staging)
-        self.syllabus.seen.write(staging)
+        self.syllabus.seen.remember(staging)
 
 
 @torch.no_grad()

@@ -18,7 +18,7 @@ from calibrant.data import Columns, Table, overlap_warnings, read_label_names
 from calibrant.data.cells import counted
 from calibrant.models import TextInputs, huggingface
 from calibrant.models.ensemble import rows_seen
-from calibrant.models.provenance import Seen, among, hashes_of, read_seen
+from calibrant.models.provenance import Seen, hashes_of, read_seen, records_folder
 from calibrant.training import finetuning
 from calibrant.training.seeds import derive
 from calibrant.training.student import Student, StudentRecipe, Syllabus
@@ -76,6 +76,7 @@ class School:
 
 def check_distill(request: DistillRequest) -> School:
     recipe = request.recipe
+    records_folder()
     declared = None if request.task is None else parse_task_kind(request.task)
     names = None if request.labels is None else read_label_names(request.labels)
     source, reader = huggingface.locate(request.student), Reader(columns=request.columns)
@@ -90,7 +91,9 @@ def check_distill(request: DistillRequest) -> School:
     warnings += [warning for split in splits.values() for warning in split.rows.warnings]
     unlabelled = splits.pop("unlabelled")
     roles = {name: name for name in splits}
-    layout = lay_out(task, splits, roles, Seen(), test=True, holdout=False, seed=recipe.seed)
+    # What a teacher learned from a row can pass to the student, so the teachers' rows count as the student's.
+    history = reduce(or_, (rows_seen(one.models) for one in teachers), read_seen(source))
+    layout = lay_out(task, splits, roles, Seen(history.trained), test=True, holdout=False, seed=recipe.seed)
     if "test" not in splits:
         notes.append(f"No test split was given, so {len(layout.parts['test']):,} rows of val serve as one.")
         if any(teacher.predictor is not None for teacher in teachers):
@@ -101,19 +104,12 @@ def check_distill(request: DistillRequest) -> School:
     for note in notes:
         log.info(note)
 
-    # What a teacher learned from a row can pass to the student, so the teachers' rows count as the student's.
-    histories = [(source, read_seen(source)), *((one.name, rows_seen(one.models)) for one in teachers)]
     keys = {name: _keys(splits[part.source], part) for name, part in layout.parts.items()}
     unlabelled_ids = unlabelled.ids()
     trained = hashes_of(unlabelled_ids, unlabelled.rows.groups) | hashes_of(*keys.get("train", ([], None)))
-    seen = reduce(or_, (history for _, history in histories), Seen(trained, hashes_of(*keys["val"])))
+    seen = history | Seen(trained, hashes_of(*keys["val"]))
     for name in ("val", "test"):
         warnings += overlap_warnings({"unlabelled": unlabelled_ids, name: keys[name][0]})
-        warnings += [
-            f"{model} was trained on {count:,} of the {name} rows, which flatters it and the student."
-            for model, history in histories
-            if (count := among(history.trained, *keys[name]).sum())
-        ]
 
     identities = [json.dumps(teacher.identity()) for teacher in teachers]
     parts = {name: _taken(splits[part.source], part) for name, part in layout.parts.items()}

@@ -21,7 +21,7 @@ from calibrant.data.options import find_questions, has_options, option_task, wan
 from calibrant.data.table import Table
 from calibrant.models import TextInputs, huggingface
 from calibrant.models.options import is_language_model
-from calibrant.models.provenance import MEMBERS, Seen, hashes_of, member_folder, read_seen
+from calibrant.models.provenance import MEMBERS, Seen, hashes_of, member_folder, read_seen, records_folder
 from calibrant.training.backbones import open_tokenizer
 from calibrant.training.finetuning import Lesson, Recipe, Split, finetune_member
 from calibrant.training.machine import Machine
@@ -59,6 +59,7 @@ class Course:
 
 def check_finetune(request: FinetuneRequest) -> Course:
     check_count("members", request.members)
+    records_folder()
     if not isinstance(request.model, str | Path):
         raise InputError(
             "Give the model as a Hugging Face name or a folder, so that a run can be resumed from it."
