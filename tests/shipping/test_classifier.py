@@ -4,6 +4,7 @@ from scipy import optimize, special
 from sklearn import config_context
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import make_classification
+from sklearn.ensemble import RandomForestClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
@@ -162,3 +163,14 @@ def test_a_time_series_is_calibrated_on_the_rows_that_follow_each_fit():
     np.testing.assert_allclose(
         calibrant.CalibratedClassifier(cv=cv).fit(x, y).predict_proba(x), expected, atol=0.01
     )
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_forests_zeros_do_not_flatten_its_other_probabilities(classes):
+    x, y = make_classification(
+        3000, n_informative=5, n_classes=classes, flip_y=0.1, class_sep=2, random_state=0
+    )
+    forest = RandomForestClassifier(10, random_state=0).fit(x[:1000], y[:1000])
+    model = calibrant.CalibratedClassifier(FrozenEstimator(forest)).fit(x[1000:2000], y[1000:2000])
+    smoothed = (10 * forest.predict_proba(x[2000:]) + 0.25) / (10 + 0.25 * classes)
+    assert log_loss(y[2000:], model.predict_proba(x[2000:])) < log_loss(y[2000:], smoothed)

@@ -1,6 +1,7 @@
 """The methods that need only scores, as a scikit-learn estimator."""
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -25,14 +26,17 @@ from sklearn.utils.validation import (
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
-from calibrant.core.method import Method, Predictor, Problem
+from calibrant.core.method import Fit, Method, Predictor, Problem
 from calibrant.data import assign_folds
 from calibrant.methods.registry import ENTRIES
-from calibrant.methods.scaling.shifted import fit_shifted
+from calibrant.methods.scaling.floor import Floor, Floored
+from calibrant.methods.scaling.shifted import Shifted, fit_shifted
+from calibrant.methods.scaling.temperature import Temperature
 from calibrant.workflows.choices import choice_of
 from calibrant.workflows.layout import FOLDS
 
 _MOST_COPIES = 100_000
+_Calibration = Callable[[np.ndarray], np.ndarray]
 
 
 class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
@@ -75,10 +79,10 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             rows, scores = self._out_of_fold(X, y, fitting, splitting)
         if not weights[rows].any():
             raise InputError("Every held-out row has a sample_weight of zero. Give some a weight above 0.")
-        if choice:
-            self._calibrate: Any = self._fit_method(choice.method, scores, codes[rows], weights[rows])
-        else:
-            self._calibrate = fit_shifted(scores, codes[rows], weights[rows])
+        held_out = scores, codes[rows], weights[rows]
+        self._calibrate = (
+            self._fit_default(*held_out) if choice is None else self._fit_chosen(choice.method, *held_out)
+        )
         for name in ("n_features_in_", "feature_names_in_"):
             if hasattr(self.estimator_, name):
                 setattr(self, name, getattr(self.estimator_, name))
@@ -141,9 +145,19 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             )
         return np.concatenate(held_out), np.concatenate(parts)
 
-    def _fit_method(
-        self, method: Method, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray
-    ) -> "_Fitted":
+    def _fit_default(self, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> _Calibration:
+        """Probabilities of exactly 0 first get the floor that `temperature` finds for them."""
+        found = self._fit_method(Temperature(), scores, codes, weights).predictor
+        floor = found.floor if isinstance(found, Floored) else None
+        return _Default(floor, fit_shifted(_raised(floor, scores), codes, weights))
+
+    def _fit_chosen(self, method: Method, *held_out: np.ndarray) -> _Calibration:
+        fit = self._fit_method(method, *held_out)
+        for warning in fit.warnings:
+            warnings.warn(warning, stacklevel=3)
+        return _Fitted(fit.predictor)
+
+    def _fit_method(self, method: Method, scores: np.ndarray, codes: np.ndarray, weights: np.ndarray) -> Fit:
         seed, binary = int(check_random_state(self.random_state).randint(2**31)), scores.shape[1] == 2
         rows = _copies(weights, np.lexsort((scores[np.arange(len(codes)), codes] - scores.mean(1), codes)))
         codes = codes[rows]
@@ -152,10 +166,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         val = Encoded(_logits(scores[rows]), targets=targets)
         problem = Problem(Bernoulli() if binary else Categorical(), val, folds, seed=seed)
         with torch.no_grad():
-            fit = method.prepare(problem)(problem.all_folds)
-        for warning in fit.warnings:
-            warnings.warn(warning, stacklevel=3)
-        return _Fitted(fit.predictor)
+            return method.prepare(problem)(problem.all_folds)
 
     def get_metadata_routing(self) -> MetadataRouter:
         inner = (
@@ -211,7 +222,7 @@ class _Scorer:
         values = values.reshape(len(values), -1)
         if self.reading == "pairs":
             return _votes(values, len(self.estimator.classes_))
-        return np.hstack([np.zeros_like(values), values]) if values.shape[1] == 1 else values
+        return _by_class(values)
 
 
 def _votes(margins: np.ndarray, size: int) -> np.ndarray:
@@ -228,6 +239,23 @@ class _Fitted:
     def __call__(self, scores: np.ndarray) -> np.ndarray:
         probs = self.predictor.predict(Encoded(_logits(scores))).mean.numpy()
         return np.hstack([1 - probs, probs]) if probs.shape[1] == 1 else probs
+
+
+@dataclass(frozen=True)
+class _Default:
+    floor: Floor | None
+    shifted: Shifted
+
+    def __call__(self, scores: np.ndarray) -> np.ndarray:
+        return self.shifted(_raised(self.floor, scores))
+
+
+def _raised(floor: Floor | None, scores: np.ndarray) -> np.ndarray:
+    return scores if floor is None else _by_class(floor(_logits(scores)).numpy())
+
+
+def _by_class(logits: np.ndarray) -> np.ndarray:
+    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits
 
 
 def _logits(scores: np.ndarray) -> torch.Tensor:

@@ -52,6 +52,8 @@ class FuseRequest:
     trust_remote_code: bool
     device: str | None
     seed: int
+    dtype: str | None = None
+    revision: str | None = None
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0)
@@ -172,6 +174,8 @@ def read_splits(request: FuseRequest) -> tuple[Featuriser, dict[str, Split], lis
         model = open_embedder(
             request.model,
             device=request.device,
+            dtype=request.dtype,
+            revision=request.revision,
             max_length=request.max_length,
             tokenizer=request.tokenizer,
             trust_remote_code=request.trust_remote_code,
