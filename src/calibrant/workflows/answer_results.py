@@ -81,7 +81,7 @@ def assess(
         "risk_coverage": {name: risk_coverage(test.log_odds[name], ~test.right) for name in fitted},
         "reliability": {
             "test": {
-                name: reliability(_IS_RIGHT, stated, test.right[:, None].double())
+                name: reliability(_IS_RIGHT, stated, test.right[:, None].double(), test.part.groups)
                 for name, stated in probabilities.items()
             }
         },

@@ -25,6 +25,7 @@ from calibrant.workflows.distill_reading import School, texts_of
 from calibrant.workflows.distill_results import ENSEMBLE, STUDENT, Entrant, assess
 from calibrant.workflows.encoding import Encoder
 from calibrant.workflows.fit import Deployer
+from calibrant.workflows.misreading import check_reading
 from calibrant.workflows.predict import Deployed
 from calibrant.workflows.results import Results, header, strict
 from calibrant.workflows.runs import describe_run
@@ -50,6 +51,12 @@ def run_distill(
 
     panel = Panel(task, school.teachers, machine.processes, progress)
     whole = {name: panel.score(name, texts_of(split)) for name, split in school.splits.items()}
+    doubts = [
+        doubt
+        for name, logits in whole.items()
+        for own in logits.unbind(1)
+        for doubt in check_reading(task, school.splits[name], own)
+    ]
     parts = school.layout.parts
     scored = {name: whole[part.source][part.rows] for name, part in parts.items()}
     calibration = Calibration(likelihood_of(task), scored["val"], syllabus.val.targets)
@@ -85,6 +92,7 @@ def run_distill(
     cut = f"Cut to {run.facts['max_length']} tokens: {run.facts['truncated']:,} of the student's training texts."
     fits = [graduate.fitted[STUDENT].fit.warnings, (), *calibration.warnings]
     warnings = [
+        *doubts,
         *school.warnings,
         *panel.warnings,
         *[cut] * bool(run.facts["truncated"]),

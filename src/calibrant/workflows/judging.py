@@ -63,7 +63,7 @@ class Judge:
         return {"base_rate_nll": self.scorer.base_rate_nll} | coarse
 
     def reliability(self, prediction: Prediction) -> Any:
-        return metrics.reliability(self.task, self.pooled(prediction), self.rows.y)
+        return metrics.reliability(self.task, self.pooled(prediction), self.rows.y, self.rows.groups)
 
     def risk_coverage(self, prediction: Prediction, thresholds: Tensor | None) -> Any:
         prediction, thresholds = self.pooled(prediction), None if self.coarse else thresholds
