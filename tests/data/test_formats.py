@@ -162,6 +162,7 @@ def r_table(separator):
     [
         pd.read_csv(io.StringIO(FRAME.to_csv()), dtype=str, keep_default_na=False).to_csv(),
         pd.concat([FRAME[:2], FRAME[2:]], keys=[0, 1]).to_csv(),
+        FRAME.to_csv(sep="\t", index_label=False),
         *map(r_table, " \t,"),
     ],
 )
@@ -185,6 +186,8 @@ def test_one_column_beside_an_index(save):
     [
         ("a;b\n1,234;-0,5\n", [[1.234, -0.5]]),
         ('a,b\n"1,234","-0,5"\n', [[1.234, -0.5]]),
+        ("logit\n1,5\n-2,25\n0,75\n", [[1.5], [-2.25], [0.75]]),
+        ("p\n0,25\n", [[0.25]]),
         ("1,25;-0,5\n", [[1.25, -0.5]]),
         ("a;b\n0.25;1.234\n0,5;0,125\n1;0.5\n", [[0.25, 1.234], [0.5, 0.125], [1, 0.5]]),
     ],
@@ -197,6 +200,11 @@ def test_one_row_with_a_decimal_comma(save, content, values):
 def test_a_mark_that_may_part_thousands_is_refused(save, content):
     with pytest.raises(InputError, match="no thousands marks"):
         numbers(save(content))
+
+
+def test_an_unquoted_decimal_comma_makes_no_row_name(save):
+    with pytest.raises(InputError, match=r"line 2.*3 fields.*decimal comma"):
+        numbers(save("logit,label\n2,25,1\n"))
 
 
 def test_mmlu(save):

@@ -11,13 +11,12 @@ from pathlib import Path
 
 from calibrant.core.errors import InputError
 from calibrant.data import limits
-from calibrant.data.cells import as_number, decimal_marks, fold
+from calibrant.data.cells import as_number, decimal_marks, fold, looks_numeric
 from calibrant.data.layout import (
     Line,
     find_header,
     find_layout,
     grid_tables,
-    has_row_names,
     is_filled,
     is_text_header,
     known_names,
@@ -44,6 +43,8 @@ class _Dialect:
     spaced: bool = False
     escaped: bool = False
     """Whether a quote mark inside quotes is written \\", as by R."""
+    row_names: bool = False
+    """Whether the header lacks a place for the first column."""
     numbers: int = 0
     """The width of a table of numbers, among which a line that starts with # is a header or a comment."""
 
@@ -65,7 +66,7 @@ class _Dialect:
             for cells in reader:
                 # A lone "" is how a one-column file writes a blank text.
                 if any(map(str.strip, cells)) or (cells == [""] and self.separator == _NO_SEPARATOR):
-                    yield start, cells
+                    yield start, ["", *cells] if self.row_names and start == 1 else cells
                 start = reader.line_num + 1
         except csv.Error as error:
             raise _BadRecord(start, "field limit" in str(error)) from error
@@ -82,6 +83,9 @@ class _Dialect:
         return f"{_SEPARATORS.get(self.separator, 'space')}-separated{'' if self.quoted else ', quotes kept as typed'}"
 
 
+_PLAIN_LINES = _Dialect(_NO_SEPARATOR, quoted=False)
+
+
 def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
     csv.field_size_limit(limits.CELL_CHARACTERS)  # The default refuses a text over 128 kB.
     file = TextFile.at(path)
@@ -95,10 +99,7 @@ def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
         layout = find_layout(sample, str(path))
         if not layout.header_line:  # One long row must not widen the table.
             layout = replace(layout, names={i: name for i, name in layout.names.items() if i < width})
-        elif dialect == _Dialect(_NO_SEPARATOR, quoted=False) and fold(layout.names[0]) not in (
-            "text",
-            "texts",
-        ):  # "question" may be a text.
+        elif dialect == _PLAIN_LINES and fold(layout.names[0]) != "text":  # "question" may be a text.
             layout = replace(layout, doubtful=sample[0][1])
         cells = [cell for _, row in sample for cell in row]
         commas = any("," in cell for cell in cells) and decimal_marks(cells) == {","}
@@ -120,6 +121,10 @@ def _find_separator(file: TextFile) -> tuple[_Dialect, int]:
     lines = list(islice((line for line in file.lines() if line.strip()), SAMPLE_ROWS))
     if matrix := _find_matrix(lines):
         return matrix, matrix.numbers
+    if from_r := _find_row_names(lines):
+        return from_r
+    if len(lines) > 1 and not _SEPARATORS.keys() & set(lines[0]) and all(map(looks_numeric, lines[1:])):
+        return _Dialect(_NO_SEPARATOR), 1  # One column, whose commas are decimal marks.
     tabular = format_suffix(file.path) in (".csv", ".tsv")
     best, found = (False, 0.5), (_Dialect(_NO_SEPARATOR, quoted=tabular), 1)
     one_column = bool(lines) and is_text_header(lines[0].strip().strip('"'))
@@ -138,7 +143,7 @@ def _find_separator(file: TextFile) -> tuple[_Dialect, int]:
             known = 0 if at is None or len(rows[at]) == 1 else known_names(rows[at], rows[at + 1 :])
             named = known >= (1 if at == 0 and tabular else 2)
             if named and at is not None:
-                width = len(rows[at]) + has_row_names(rows[at], rows[at + 1 :])
+                width = len(rows[at])
             even = count / len(rows)
             plausible = tabular or separator in "\t " or (separator != "," and even == 1 and count >= 5)
             if (named or (plausible and not one_column)) and (named, even) > best:
@@ -156,6 +161,27 @@ def _find_matrix(lines: Sequence[str]) -> _Dialect | None:
         if all(as_number(cell) is not None for line in numbers for cell in line.split(separator)):
             widths = {len(line.split(separator)) for line in body}
             return _Dialect(separator or " ", numbers=widths.pop()) if len(widths) == 1 else None
+    return None
+
+
+def _find_row_names(lines: Sequence[str]) -> tuple[_Dialect, int] | None:
+    """R's `write.table` starts each row with its own name, and gives that column no place in the header.
+
+    Unless those names are quoted, an extra comma is more likely a decimal mark or part of a text.
+    """
+    quoted = sum(line.startswith('"') for line in lines[:2]) == 2
+    for separator in "\t ;," if quoted else "\t " if len(lines) > 1 else "":
+        dialect = _Dialect(separator, escaped=_may_escape(lines))
+        widths = [len(cells) for _, cells in dialect.records(lines, strict=False)]
+        if len(widths) < 2 or set(widths[1:]) != {widths[0] + 1}:
+            continue
+        header, *rows = (cells for _, cells in dialect.records(lines, strict=False))
+        if not is_filled([cells[-1] for cells in rows]):  # Each row ends with a separator.
+            continue
+        names, rest = {cells[0] for cells in rows}, [cells[1:] for cells in rows]
+        coded = all(map(str.isdigit, names)) or all(looks_numeric(cells[0]) for cells in rest)
+        if len(names) == len(rows) and (quoted or coded) and find_header([header, *rest]) == 0:
+            return _Dialect(separator, row_names=True), len(header) + 1
     return None
 
 

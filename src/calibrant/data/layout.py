@@ -48,8 +48,6 @@ def find_layout(sample: Sequence[Line], source: str) -> Layout:
         return Layout(0, {i: str(i + 1) for i in range(width)}, width)
     header = [re.sub(r"^# (?=\S+$)", "", as_text(cell).strip()) for cell in rows[at]]  # numpy.savetxt's mark
     below = rows[at + 1 :]
-    if has_row_names(header, below):
-        header = ["", *header]
     kept = [i for i, name in enumerate(header) if name or _column(below, i)]
     names = distinct_names((header[i] or _unnamed(i, header) for i in kept), source)
     layout = Layout(sample[at][0], dict(zip(kept, names, strict=True)), len(header), at)
@@ -61,15 +59,6 @@ def _unnamed(index: int, header: Sequence[str]) -> str:
     """As pandas has it. A table that was saved twice with its index holds the first name already."""
     names = (f"Unnamed: {index}{f'.{copy}' if copy else ''}" for copy in range(len(header) + 1))
     return next(name for name in names if name not in header)
-
-
-def has_row_names(header: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
-    """R's `write.table` starts each row with its own name, and gives that column no place in the header."""
-    if not below or any(len(cells) != len(header) + 1 for cells in below) or not _column(below, len(header)):
-        return False
-    names = {as_text(cells[0]) for cells in below}
-    coded = all(re.fullmatch(r"\S*\d\S*", name) for name in names)
-    return len(names) == len(below) and (coded or all(looks_numeric(cells[1]) for cells in below))
 
 
 def _is_sure(header: Sequence[str], below: Sequence[Sequence[Any]]) -> bool:
@@ -84,16 +73,10 @@ def find_header(rows: Sequence[Sequence[Any]]) -> int | None:
     It has familiar names, or short names unlike the values below them. Rows above it must be narrower, as
     titles are, unless two familiar names put it beyond doubt.
     """
+    if not rows or _is_mmlu(rows):
+        return None
     if all(len(cells) == 1 for cells in rows):
-        return (
-            0 if rows and (is_text_header(as_text(rows[0][0])) or _names_numbers(rows[0], rows[1:])) else None
-        )
-    if all(len(cells) > 3 and re.fullmatch("[A-E]", as_text(cells[-1])) for cells in rows) and not is_known(
-        as_text(rows[0][0])
-    ):
-        return None  # MMLU: a question, its options, which may be any words, and the answer's letter
-    if has_row_names(rows[0], rows[1:]) and find_header([rows[0], *(cells[1:] for cells in rows[1:])]) == 0:
-        return 0
+        return 0 if is_text_header(as_text(rows[0][0])) or _names_numbers(rows[0], rows[1:]) else None
     filled = [sum(not is_blank(cell) for cell in cells) for cells in rows]
     filled[0] += _index_columns(rows[0], rows[1:])
     usual = sorted(filled)[len(filled) // 2]
@@ -110,6 +93,12 @@ def find_header(rows: Sequence[Sequence[Any]]) -> int | None:
         if most >= 2:
             break
     return found
+
+
+def _is_mmlu(rows: Sequence[Sequence[Any]]) -> bool:
+    """A question, its options, which may be any words, and the answer's letter."""
+    lettered = all(len(cells) > 3 and re.fullmatch("[A-E]", as_text(cells[-1])) for cells in rows)
+    return lettered and not is_known(as_text(rows[0][0]))
 
 
 def _index_columns(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> int:
