@@ -104,7 +104,7 @@ def test_npy(tmp_path):
     [
         ([LOGITS, TARGETS], {}),
         ([], {"logits": LOGITS, "labels": np.array(TARGETS)[:, None], "seed": 0}),
-        ([], {"y_true": np.eye(3)[TARGETS], "scores": LOGITS}),
+        ([], {"y_true": np.eye(3)[TARGETS], "y_pred": LOGITS}),
         ([], {"logits": LOGITS[:, ::-1], "y": LABELS, "classes": MOODS.labels[::-1]}),
     ],
 )
