@@ -3,9 +3,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.special import softmax
 
 from calibrant.core.task import Task
+from calibrant.data import array_rows, group_ids
+from calibrant.decisions.certify import certify
 from tests.data.reading import drawn, rows_of
 
 
@@ -68,6 +71,33 @@ def test_copies_among_true_ties_count_about_once(classes, shape, equally):
 )
 def test_another_column_tells_the_copies_of_a_forest(column):
     assert 280 <= distinct(repeated(scored(300, 2, "forest").assign(**column), False)) <= 320
+
+
+def test_copies_count_once_even_if_none_is_a_mistake():
+    table = scored(60, 2, "exact").assign(label=lambda rows: (rows["p_1"] > 0.5) * 1)
+    assert distinct(repeated(table, False)) <= 70
+    assert distinct(scored(900, 2, "rounded").assign(label=lambda rows: (rows["p_1"] > 0.5) * 1)) >= 890
+
+
+@pytest.mark.parametrize("shape", ["exact", "forest"])
+def test_a_promise_on_copies_is_missed_at_most_one_time_in_ten(shape):
+    task, draws = Task("binary", ("0", "1")), 40
+
+    def judged(table):
+        probs = table[["p_0", "p_1"]].to_numpy()
+        return torch.tensor(probs.max(1)), torch.tensor(probs.argmax(1) == table["label"].to_numpy())
+
+    confidence, right = judged(scored(50_000, 2, shape, draws))
+    thresholds = []
+    for seed in range(draws):
+        table = repeated(scored(200, 2, shape, seed), False)
+        ids = array_rows(table[["p_0", "p_1"]].to_numpy(), table["label"], task, "probs", "val").scored.ids
+        groups = torch.tensor(group_ids(ids, None))
+        held = groups % 2 == 0
+        val, holdout = judged(table[~held.numpy()]), judged(table[held.numpy()])
+        thresholds.append(certify(*val, *holdout, 0.9, 0.9, groups=groups[held]).threshold)
+    accuracies = [right[confidence >= at].double().mean() for at in thresholds if at is not None]
+    assert len(accuracies) >= 4 and sum(accuracy < 0.9 for accuracy in accuracies) <= 7
 
 
 def test_one_row_that_is_very_common_counts_once():

@@ -52,6 +52,14 @@ def test_the_model_as_it_is_keeps_its_zeros():
     np.testing.assert_allclose(probs_of(fitted, probs), probs / probs.sum(1, keepdims=True), atol=1e-12)
 
 
+@pytest.mark.parametrize("method", ["quadratic", "beta", "platt", "vector"])
+def test_certainty_that_val_never_showed_is_not_turned_round(method):
+    logits, labels = drawn(500, 2)
+    odds = logits[:, 1] - logits[:, 0]
+    fitted = calibrant.fit(None, method, scores="logits", val=(np.where(odds > 0, 2, 1) * odds, labels))
+    assert probs_of(fitted, np.array([-np.inf, np.inf])).argmax(1).tolist() == [0, 1]
+
+
 def test_large_logits_are_not_censored(tmp_path):
     logits, labels = drawn(300, 3)
     calibrant.fit(None, "temperature", scores="logits", val=(50 * logits, labels)).save(tmp_path)

@@ -111,6 +111,26 @@ def test_a_production_log(name):
         fit(log.assign(**{name: expit(abs(ODDS))}), "probs")
 
 
+def test_a_logs_answers_say_which_name_is_the_positive_one():
+    said = np.array(["stay", "churn"])
+    log = LOG | {
+        "category": LABELS % 2,
+        "y_score": ODDS,
+        "y_pred": said[(ODDS > 0) * 1],
+        "y_true": said[FLAGS],
+    }
+    task, rows = read(log, "logits")
+    assert task == Task("binary", ("stay", "churn")) and rows.targets[:, 0].tolist() == FLAGS.tolist()
+    assert read(log | {"y_pred": (ODDS > 0) * 1, "y_true": FLAGS}, "logits")[1].columns.label == "y_true"
+
+
+def test_a_class_may_be_named_like_a_summary_and_a_summary_like_a_score():
+    data = named("{}", LOGITS, ["shoe", "top", "hat"]) | {"label": LABELS}
+    assert read(data, "logits")[0].labels == ("shoe", "top", "hat")
+    with pytest.raises(calibrant.InputError, match="--score-columns"):
+        read({"cat": -ODDS, "dog": ODDS, "score": abs(ODDS), "label": FLAGS}, "logits")
+
+
 @pytest.mark.parametrize("write", [list, str, lambda row: str(row.tolist())], ids=["lists", "numpy", "json"])
 def test_logits_as_a_list_in_one_column(write):
     data = pd.DataFrame({"logits": list(map(write, LOGITS)), "embedding": [[0.5, 1]] * 400, "label": LABELS})

@@ -24,6 +24,7 @@ from calibrant.data.names import (
     PAIRS,
     PREDICTION_WORDS,
     TEXT_WORDS,
+    TRUE_WORDS,
     VALUE_WORDS,
     is_id_name,
     is_label_name,
@@ -139,6 +140,7 @@ def find_label_column(
     def tiers() -> Iterator[list[str]]:
         """Made as they are needed, since a table may have a thousand columns."""
         yield list(filter(fits, plain))
+        yield [name for name in likely if not plain and words(name) & TRUE_WORDS and fits(name)]
         yield list(filter(spelled if plain else fits, likely))
         yield plain[:1]
         yield list(filter(spelled, free))

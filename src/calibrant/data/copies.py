@@ -1,7 +1,7 @@
 """Tell copies of one row from different rows that share their scores, as those of a forest do."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -15,6 +15,7 @@ from calibrant.data.names import TEXT_WORDS, is_id_name, words
 
 _LEVEL = 1e-3
 _NEIGHBOURS = 5  # on each side
+_MOST_COLUMNS = 30
 _SATURATED = 0.9999
 
 
@@ -25,7 +26,7 @@ class ScoredRows:
     task: Task
     logits: np.ndarray
     targets: np.ndarray | None
-    other: pd.DataFrame | None = None
+    other: pd.DataFrame = field(default_factory=pd.DataFrame)
 
     @cached_property
     def ids(self) -> list[str]:
@@ -44,8 +45,9 @@ class ScoredRows:
     def _items(self, ties: np.ndarray) -> np.ndarray:
         """A number for each distinct row. `ties` has one for each distinct set of scores."""
         finer = ties
-        for name in () if self.other is None else self.other.columns:
-            assert self.other is not None
+        for name in sorted(self.other, key=lambda n: not (words(n) & TEXT_WORDS or is_id_name(n)))[
+            :_MOST_COLUMNS
+        ]:
             texts = list(map(as_text, self.other[name]))
             values = _codes(texts)
             count, both = values.max() + 1, _joint(values, ties)
@@ -90,18 +92,44 @@ class ScoredRows:
         by_chance = (1 / (2.0 ** sizes[tested].clip(max=60) - 1)).sum()
         agreeing = stats.poisson.sf((tested & agree).sum() - 1, by_chance) < _LEVEL and len(sizes) >= 8
         divisor = int(np.gcd.reduce(cell_sizes)) if len(cell_sizes) >= 12 else 1
-        if not agreeing and divisor == 1:
-            among_singles = (sizes > 3) & (nearby(sizes == 1) > 0.75)
-            copied, lot = agree & among_singles & ~saturated, 1.0
-        else:
-            few_true_ties = (tested & ~agree).sum() <= 0.1 * tested.sum() and (
-                agreeing or self.targets is not None
-            )
+        if agreeing or divisor > 1:
+            few_true_ties = (tested & ~agree).sum() <= 0.1 * tested.sum() and self.targets is not None
             copied = agree & few_true_ties & (~saturated | agree.all() & (sizes <= 3 * sizes.mean()))
             lot = divisor if divisor > 1 else cell_sizes[cells[unlikely]].mean()
+        elif agree.all() and self.targets is not None and self._are_exact(first[~saturated]):
+            copied, lot = ~saturated, sizes[~saturated].mean()
+        else:
+            copied = agree & ~saturated & (sizes > 3) & (nearby(sizes == 1) > 0.75)
+            lot = self._roughness(ties, first)
         lots = np.where(copied[ties], 1, np.maximum(np.round(cell_sizes[cells] / lot), 1))
         place = pd.Series(cells).groupby(cells).cumcount().to_numpy()
         return _joint(cells, (place * lots // cell_sizes[cells]).astype(np.int64))
+
+    def _are_exact(self, rows: np.ndarray) -> bool:
+        """Whether these distinct rows are many, and lie on no grid, as rounded scores and votes do."""
+        steps = (np.diff(np.sort(values[rows])).round(9) for values in (self._answers[1], self.logits[:, -1]))
+        return len(rows) >= 20 and all(len(np.unique(step)) > 0.9 * len(step) for step in steps)
+
+    def _roughness(self, ties: np.ndarray, first: np.ndarray) -> float:
+        """How many times more the share of positives jumps from one score to the next than sampling explains.
+
+        That is the usual number of copies. It is 1 unless the jumps are large, and far beyond chance.
+        """
+        if self.task.kind != "binary" or self.targets is None or len(first) < 8:
+            return 1.0
+        order = np.argsort(self._odds[first, 0])
+        sizes = np.bincount(ties)[order]
+        angles = 2 * np.arcsin(
+            np.sqrt(np.bincount(ties, self.targets[:, 0])[order] / sizes)
+        )  # variance 1 / size
+        jumps = np.abs(np.convolve(angles, [-0.5, 1, -0.5], "valid"))
+        ratio = np.median(jumps**2 / np.convolve(1 / sizes, [0.25, 1, 0.25], "valid")) / stats.chi2.median(1)
+        return float(ratio) if ratio > 6 and np.median(jumps) > 0.1 else 1.0
+
+    @cached_property
+    def _odds(self) -> np.ndarray:
+        logits = self.logits
+        return logits[:, 1:] - logits[:, :1] if logits.shape[1] > self.task.width else logits
 
     @cached_property
     def _labels(self) -> np.ndarray:
@@ -117,8 +145,7 @@ class ScoredRows:
             top, confidence = logits.argmax(1), softmax(logits, 1).max(1)
             answers = top
         else:
-            logits = logits[:, 1:] - logits[:, :1] if logits.shape[1] > self.task.width else logits
-            answers, confidence = logits > 0, expit(np.abs(logits)).prod(1)
+            answers, confidence = self._odds > 0, expit(np.abs(self._odds)).prod(1)
             top = answers.argmax(1) + answers.any(1)
         if self.targets is None or kind == "regression":
             return top, confidence, np.zeros(len(top), bool)

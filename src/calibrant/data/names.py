@@ -32,9 +32,10 @@ LABEL_WORDS = frozenset(
     | {"emotion", "emotions", "sentiment", "gold", "truth", "tag", "tags", "topic", "topics", "polarity"}
     | {"actual", "outcome"}
 )
+TRUE_WORDS = frozenset({"true", "truth", "gold", "actual"})
 VALUE_WORDS = frozenset({"value", "score", "rating", "similarity", "intensity"})
 ID_WORDS = frozenset({"id", "idx", "index", "uid", "uuid", "guid", "row", "unnamed", "fold", "split"})
-PREDICTION_WORDS = frozenset({"pred", "preds", "predicted", "prediction", "predictions", "hat", "yhat"})
+PREDICTION_WORDS = frozenset({"pred", "preds", "predicted", "prediction", "predictions", "yhat"})
 _OPPOSITES = {
     ("no", "yes"),
     ("n", "y"),
@@ -49,7 +50,8 @@ _KNOWN = TEXT_WORDS | LABEL_NAMES | LABEL_WORDS | VALUE_WORDS | ID_WORDS | {n fo
 
 def words(name: str) -> set[str]:
     """The words of "reviewText", "review_text" or "Review text"."""
-    return set(re.findall(r"[^\W_]+", fold(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))))
+    folded = fold(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name))
+    return set(re.findall(r"[^\W_]+", folded.replace("y_hat", "yhat")))
 
 
 def is_known(name: str) -> bool:

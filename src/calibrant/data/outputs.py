@@ -10,7 +10,15 @@ import numpy as np
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data.cells import as_number, as_text, fold, listed, share
-from calibrant.data.columns import Columns, free_columns, is_counter, is_numeric, is_whole, named_columns
+from calibrant.data.columns import (
+    Columns,
+    as_flag,
+    free_columns,
+    is_counter,
+    is_numeric,
+    is_whole,
+    named_columns,
+)
 from calibrant.data.labels import read_tokens
 from calibrant.data.names import (
     LABEL_NAMES,
@@ -23,7 +31,7 @@ from calibrant.data.names import (
 )
 from calibrant.data.scores import CENSORED, KIND_WORDS, ScoreKind, as_vector, read_scores
 from calibrant.data.table import Table
-from calibrant.data.vocabulary import TRUTH, Vocabulary
+from calibrant.data.vocabulary import TRUTH, Vocabulary, as_index
 
 _SCORE_WORDS = KIND_WORDS["logits"] | KIND_WORDS["probs"] | {"score", "scores", "output", "outputs"}
 _SCORE_WORDS |= PREDICTION_WORDS | {"predict"}
@@ -51,16 +59,15 @@ class Outputs:
 def choose_outputs(table: Table, columns: Columns, kind: ScoreKind, names: Sequence[str] | None) -> Outputs:
     """Those of a first file, with its labels as the evidence. `names` are the user's, one for each output."""
     columns = named_columns(table, columns)
-    if columns.scores:
-        found = _Search(table, columns, kind, columns.scores).named()
-    else:
-        found = _Search(table, columns, kind).classes(names)
+    search = _Search(table, columns, kind, columns.scores)
+    found = search.named() if columns.scores else search.classes(names)
     if len(found) == 1:
         ((name, column),) = found.items()
         if _holds_vectors(table, column):
             return Outputs((column,), names and tuple(names), read_scores(table, [column]).shape[1])
         anonymous = words(name) <= _SCORE_WORDS | _FILLERS or not table.header
-        return Outputs((column,), tuple(names) if names else None if anonymous else (name,), 1)
+        own = search.answered(column) or (None if anonymous else (name,))
+        return Outputs((column,), tuple(names) if names else own, 1)
     numbered = all(as_number(name) is not None for name in found)
     order = list(found)
     if numbered and not (columns.scores and (names or not table.header)):
@@ -266,7 +273,7 @@ class _Search:
         if len(found) > 1 and self.kind == "probs":
             found = [name for name in found if _in_unit(self._values({name: name}))[0]]
         for column in self._best([name for name in found if self._rank(name) <= worst]):
-            self._check_not_confidence(column)
+            self._check_lone(column)
             return {min((name for _, name in _affixes(column)), key=len, default=column): column}
         return {}
 
@@ -278,9 +285,30 @@ class _Search:
             raise InputError(f"{self.table.name}: the scores could be in any of {listed(best)}. {_SETTLE}")
         return best
 
-    def _check_not_confidence(self, column: str) -> None:
-        answers = [n for n in self.free if n not in self.numeric and words(n) & PREDICTION_WORDS]
-        varied = [name for name in answers if len(set(map(as_text, self.table.sample(name)))) > 1]
+    @cached_property
+    def _answers(self) -> list[str]:
+        """Columns that hold the model's choice between two classes."""
+        found = [n for n in self.free if n not in self.numeric and words(n) & PREDICTION_WORDS]
+        return [name for name in found if len(set(map(as_text, self.table.sample(name)))) == 2]
+
+    def answered(self, column: str) -> tuple[str, ...]:
+        """The labels' two names, negative first, if the model's answers show which has the high scores."""
+        for name in self._answers:
+            answers = np.array([as_text(cell).strip() for cell in self.table.sample(name)])
+            values, pair = self._values({column: column})[:, 0], sorted(set(answers.tolist()))
+            if all(as_flag(answer) is None for answer in pair) and self._tokens({}) <= set(pair):
+                for low, high in (pair, pair[::-1]):
+                    if values[answers == low].max() <= values[answers == high].min():
+                        return low, high
+        return ()
+
+    def _check_lone(self, column: str) -> None:
+        others = [name for name in self.numeric if name != column and not is_whole(self.table, name)]
+        if self.kind == "logits" and fold(column) == "score" and len(others) == 2:
+            raise InputError(
+                f"{self.table.name}: the scores could be in {column!r}, or in {listed(others)}. {_SETTLE}"
+            )
+        varied = self._answers
         values = self._values({column: column})
         if self.kind == "probs" and varied and len(values) >= 20 and (values >= 0.5).all():
             raise InputError(
@@ -304,16 +332,17 @@ class _Search:
                 return self._narrowed(family, named, len(named))
         measured = any(not (as_number(token) or 0.0).is_integer() for token in tokens)
         needed = len(names) if names else 1 if measured else len(tokens)
+        reach = max((as_index(token) or 0 for token in tokens), default=0) + ("0" in tokens)
         plain = any(self._rank(n) < 2 and {"y"} < words(n) <= _SCORE_WORDS | _FILLERS for n in self.numeric)
         for rank, family in self.families:
-            family = {n: c for n, c in family.items() if c != self.label and not _is_summary(n)}
+            family = _without_summaries({n: c for n, c in family.items() if c != self.label}, (), needed)
             sums = self.kind == "probs" and _summing_to_one(self._values(family), [])
             may_be_one = needed <= 2 or (rank == 2 and len(family) < needed)
             if rank and may_be_one and not sums and (lone := self.lone(max(rank - 1, plain))):
                 return lone
-            if len(family) > 1 and (rank == 2 or len(family) >= min(needed, 3)):
+            if len(family) > 1 and (rank == 2 or len(family) >= max(min(needed, 3), needed / 2)):
                 named = _named_by(family, tokens)
-                return self._narrowed(family, named if len(named) == len(tokens) else [], needed)
+                return self._narrowed(family, named if len(named) == len(tokens) else [], max(needed, reach))
         if lone := self.lone(3):
             return lone
         raise InputError(
@@ -322,7 +351,7 @@ class _Search:
 
     def _narrowed(self, family: Family, named: Sequence[str], needed: int) -> Family:
         """Without what is no class. A class that no label names is kept, since val may only lack it."""
-        family = {name: column for name, column in family.items() if name in named or not _is_summary(name)}
+        family = _without_summaries(family, named, needed)
         if len(family) <= max(needed, 2):
             return family
         names, values = list(family), self._values(family)
@@ -343,6 +372,12 @@ class _Search:
                 f"{listed([names[i] for i in np.flatnonzero(doubtful)])}. {_SETTLE}"
             )
         return {name: family[name] for name, left_out in zip(names, stray, strict=True) if not left_out}
+
+
+def _without_summaries(family: Family, named: Sequence[str], needed: int) -> Family:
+    """A class may be called "top" or "weight", and is one if three or more labels need it."""
+    kept = {name: column for name, column in family.items() if name in named or not _is_summary(name)}
+    return family if len(kept) < needed == len(family) > 2 else kept
 
 
 def _named_by(family: Family, tokens: set[str]) -> list[str]:
@@ -378,7 +413,7 @@ def _unlike_logits(values: np.ndarray, sure: np.ndarray, needed: int) -> tuple[n
     for odd in (whole, positive):
         if not odd[sure].any() and (~odd & ~stray).sum() >= max(needed, 2):
             stray |= odd
-    if (~stray).sum() <= needed or len(values) < 20:
+    if (~stray).sum() <= needed or not needed or len(values) < 20:
         return stray, np.zeros_like(sure)
     low, middle, high = np.quantile(frame.filled(frame.min()), [0.1, 0.3, 0.5], axis=0)
     usual = sure if sure.any() else ~stray

@@ -26,7 +26,7 @@ from calibrant.data.labels import (
     read_spelling,
     read_tokens,
 )
-from calibrant.data.names import LABEL_NAMES, is_label_name
+from calibrant.data.names import LABEL_NAMES, TRUE_WORDS, is_label_name, words
 from calibrant.data.table import Table
 from calibrant.data.vocabulary import IGNORED, Vocabulary, as_index
 
@@ -103,13 +103,13 @@ def _check_indices(table: Table, column: str, labels: Sequence[str]) -> None:
     tokens = dict.fromkeys(
         t for row in dict.fromkeys(read_tokens(table, column, vocabulary)) for t in row or ()
     )
-    words = [
+    verbal = [
         token
         for token in tokens
         if as_index(token) is None and as_flag(token) is None and not looks_numeric(token)
     ]
-    if 2 * len(words) > len(tokens):
-        raise _needs_names(table, len(labels), f"labels such as {shown(words[0])} cannot be matched to them")
+    if 2 * len(verbal) > len(tokens):
+        raise _needs_names(table, len(labels), f"labels such as {shown(verbal[0])} cannot be matched to them")
 
 
 def _one_output(
@@ -180,6 +180,10 @@ def _lone_label_column(table: Table, columns: Columns, name: str | None) -> str:
         if fold(plain) in LABEL_NAMES:
             return plain
     likely = [other for other in free if is_label_name(other)]
+    if len(truths := [other for other in likely if words(other) & TRUE_WORDS]) == 1:
+        return truths[0]
+    if len(likely) == 1 and len(set(map(as_text, table.sample(likely[0])))) == 2:
+        return likely[0]
     classes = [other for other in likely if is_flags(table, other)]
     found = None if classes else locate_values(table, free, [name or "value"], required=True)
     return (found or _locate(table, columns, (f"not {name}", name) if name else ("0", "1"))).names[0]

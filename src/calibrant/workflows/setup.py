@@ -1,7 +1,6 @@
 """Everything before fitting: open the model, read and check every split, and encode them."""
 
 import logging
-import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,10 +19,10 @@ from calibrant.data.options import has_options, option_task, wants_options
 from calibrant.decisions import Targets
 from calibrant.models import Model
 from calibrant.models.adapter_files import merged_adapter
-from calibrant.models.ensemble import adapter_warnings, open_ensemble, rows_seen
+from calibrant.models.ensemble import adapter_warnings, open_ensemble, other_members, rows_seen
+from calibrant.models.hub import located
 from calibrant.models.opening import generates_text
 from calibrant.models.processes import ALONE, Processes
-from calibrant.models.provenance import other_members
 from calibrant.workflows.choices import Choice
 from calibrant.workflows.encoding import Cost, Encoder
 from calibrant.workflows.layout import FIXED_ROLES, Layout, lay_out, usable_unlabelled
@@ -67,8 +66,6 @@ class Request:
 
     def __post_init__(self) -> None:
         check_count("seed", self.seed, least=0)
-        if isinstance(self.model, str | os.PathLike) and not self.member:
-            object.__setattr__(self, "member", other_members(self.model))
         object.__setattr__(self, "seed", int(self.seed))  # torch refuses NumPy's integers
         if self.label_map is not None and not self.shift:
             raise InputError("--label-map is for shifted sets, and there is none. Add --shift NAME=FILE.")
@@ -92,6 +89,8 @@ class Request:
         for name in names:
             if names.count(name) > 1 or not (isinstance(name, str) and name):
                 raise InputError(f"{name!r} cannot name a shift or ood set: each needs a name of its own.")
+        object.__setattr__(self, "model", located(self.model, self.revision))
+        object.__setattr__(self, "member", self.member or other_members(self.model))
 
     def sources(self) -> dict[str, tuple[str, Any]]:
         """Each given split's role and data, by name."""

@@ -29,11 +29,19 @@ def expand(basis: str, odds: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LabelMaps(Predictor, tag="label-maps"):
+    """A parabola turns back, so log-odds beyond those that it was fitted on count as its `reach`."""
+
     basis: str
     coefficients: Tensor  # (labels, terms)
+    reach: float | None = None
 
     def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
-        return Bernoulli().point((expand(self.basis, rows.logits.double()) * self.coefficients).sum(-1))
+        odds = (
+            rows.logits.double()
+            if self.reach is None
+            else rows.logits.double().clamp(-self.reach, self.reach)
+        )
+        return Bernoulli().point((expand(self.basis, odds) * self.coefficients).sum(-1))
 
 
 class PerLabel(Method):
@@ -61,7 +69,8 @@ class PerLabel(Method):
             best = self._fit(x.flatten(0, 1)[:, None], y.reshape(-1, 1), start, _FAINT_RIDGE)
             if (labels := y.shape[1]) > 1:
                 best = self._fit(x, y, best.point.repeat(labels, 1), 1.0)
-            return Fit(LabelMaps(self.basis, best.point), warnings=unconverged(best))
+            reach = odds[rows].abs().max().item() if self.basis == "quadratic" else None
+            return Fit(LabelMaps(self.basis, best.point, reach), warnings=unconverged(best))
 
         return tune
 
