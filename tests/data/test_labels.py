@@ -4,6 +4,7 @@ import pytest
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Columns, infer_task, read_label_map, read_label_names, read_table
+from calibrant.data.discover import discover_task
 from tests.data.reading import FEELINGS, MOODS, SPAM, VALUE, labelled, rows_of
 
 A, B = ["the first long text", "the second long text"], ["another long text", "one more long text"]
@@ -205,6 +206,11 @@ def test_tasks(data, outputs, names, declared, expected):
 def test_tasks_that_cannot_be_told(data, outputs, names, declared, message):
     with pytest.raises(InputError, match=message):
         task_of(data, outputs, names, declared)
+
+
+def test_the_mark_for_rows_to_ignore_does_not_become_a_class():
+    with pytest.raises(InputError, match="rows to ignore"):
+        discover_task(read_table(labelled([0, 1, -100]), "train"), Columns(), names=None, declared=None)
 
 
 def test_label_names(save):

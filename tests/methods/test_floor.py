@@ -66,6 +66,15 @@ def test_large_logits_are_not_censored(tmp_path):
     assert read_record(tmp_path).predictor.tag == "tempered"
 
 
+def test_the_floor_is_in_the_onnx_graph(tmp_path):
+    runtime = pytest.importorskip("onnxruntime")
+    expected = json.loads((SAVED / "floored/expected.json").read_text())
+    calibrant.export(SAVED / "floored", onnx=tmp_path / "graph.onnx")
+    logits = np.log(np.clip(expected["scores"], 1e-15, 1)).astype(np.float32)
+    (found,) = runtime.InferenceSession(tmp_path / "graph.onnx").run(["probabilities"], {"logits": logits})
+    np.testing.assert_allclose(found, expected["probs"], atol=1e-5)
+
+
 def test_a_small_forest_keeps_its_accuracy(shared):
     table = pd.read_csv(shared / "data/uci_classification/satimage.tsv.gz", sep="\t").sample(
         frac=1, random_state=0

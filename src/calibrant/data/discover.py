@@ -40,6 +40,10 @@ def discover_task(
         return Task("regression", (column if table.header else "value",))
     rows = _split(cells, declared)
     labels = tuple(table.origins[0].class_names.get(column) or _numbered(table, column) or _labels(rows))
+    if "-100" in labels:
+        raise InputError(
+            f"{table.name}: column {column!r} holds -100, which marks rows to ignore. Remove those rows."
+        )
     if len(labels) < 2 or (declared == "binary" and len(labels) > 2):
         raise InputError(
             f"{table.name}: a {declared or 'classification'} task cannot be learned from the labels "
