@@ -6,6 +6,7 @@ import shutil
 import pandas as pd
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import calibrant
@@ -79,6 +80,18 @@ def test_only_the_weights_that_are_read_are_downloaded(hub, tmp_path, folder_of)
     assert not [
         request for request in hub.requests if any(word in request for word in ("cons", "onnx", "-9"))
     ]
+
+
+def test_what_transformers_downloaded_opens_offline(hub, tmp_path, folder_of, monkeypatch):
+    tiny_module().save_pretrained(folder := tmp_path / "model", max_shard_size="8KB")
+    tiny_tokenizer().save_pretrained(folder)
+    for unread in ("generation_config.json", "config_sentence_transformers.json"):
+        (folder / unread).write_text("{}")
+    hub.upload(NAME, folder)
+    for kind in (transformers.AutoModelForSequenceClassification, transformers.AutoTokenizer):
+        kind.from_pretrained(NAME)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    close(logits(NAME), logits(folder_of("bert")))
 
 
 @pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "model.safetensors"])

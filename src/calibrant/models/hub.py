@@ -103,6 +103,13 @@ def folder_of(source: str | os.PathLike[str], *patterns: str) -> Path:
     return source.root / source.inner
 
 
+def if_online(*names: str) -> tuple[str, ...]:
+    """For files that a model can do without, and that transformers may have left out when it downloaded one."""
+    from huggingface_hub import constants
+
+    return () if constants.HF_HUB_OFFLINE else names
+
+
 def holds(source: str | os.PathLike[str], *names: str) -> bool:
     """Whether a model's folder or repository has all these files."""
     return all(os.path.isfile(folder_of(source, name) / name) for name in names)  # noqa: PTH113, which never raises

@@ -108,7 +108,9 @@ def load_config(source: str, *, trust_remote_code: bool) -> Any:
     """A model's config, unless loading the model would run code that is not trusted."""
     import transformers
 
-    folder = hub.folder_of(source, "config.json", _CROSS_ENCODER, *["*.py"] * trust_remote_code)
+    folder = hub.folder_of(
+        source, "config.json", *hub.if_online(_CROSS_ENCODER), *["*.py"] * trust_remote_code
+    )
     if not (folder / "config.json").is_file():
         raise InputError(f"{source} has no config.json. Give a folder written by save_pretrained.")
     with quiet(), as_input_error(f"the model {source}"):
@@ -138,7 +140,7 @@ def _weights_folder(source: str, config: Any) -> Path:
         names.append("adapter_model.bin")
     if pickles := [name for name in names if not name.endswith(".safetensors")]:
         raise _pickled(f"{source} has weights in {pickles[0]}")
-    folder = hub.folder_of(source, *names, "model.safetensors", "generation_config.json")
+    folder = hub.folder_of(source, *names, "model.safetensors", *hub.if_online("generation_config.json"))
     if not any((folder / name).is_file() for name in (*names, "model.safetensors")):
         raise _pickled(f"{source} has no .safetensors weights")
     return folder
