@@ -17,6 +17,8 @@ from calibrant.decisions import Targets, fit_detector
 from calibrant.decisions.drift import two_sample_test, watched
 from calibrant.decisions.ood.scores import Cosine
 from calibrant.decisions.targets import DETECTORS
+from calibrant.methods.blocks.posterior import LayerPosterior
+from calibrant.methods.posterior.curvature import kronecker
 from calibrant.methods.registry import ENTRIES
 from calibrant.methods.stack.families import family_of
 from calibrant.methods.stack.members import fit_depth, unit_vectors
@@ -211,3 +213,18 @@ def test_a_released_sample_of_single_scores_still_shows_drift(name):
 def test_small_means_are_refused():
     with pytest.raises(calibrant.InputError, match="hides no row"):
         calibrant.Stack(rows_per_mean=3)
+
+
+def test_a_layer_that_reads_one_token_of_each_row_does_not_span_them():
+    states = torch.randn(30, SIZE, generator=seeded(0))
+    curvature = kronecker(torch.eye(3), states.T @ states, states)
+    exact = LayerPosterior(
+        0, torch.arange(3), curvature.eigenvalues, curvature.output_basis, curvature.input_basis
+    )
+
+    def outside(layer):
+        values = layer.spectrum[0]
+        return (states @ layer.input_basis[:, values <= values.min() + 1e-4 * values.max()]).norm(dim=1)
+
+    assert outside(exact).max() < 0.01 and outside(exact.shareable(30)).min() > 1
+    torch.testing.assert_close(exact.shareable(30).spectrum.sum(), exact.spectrum.sum())
