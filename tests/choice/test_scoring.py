@@ -181,5 +181,5 @@ def test_a_classifier_reads_such_a_file_as_it_always_did(tmp_path):
     rows = [{"question": f"is it {n}", "passage": "it is so", "answer": n % 2 == 0} for n in range(20)]
     columns = {"text_column": "question", "text_pair_column": "passage"}
     assert calibrant.fit(folder, "map", val=rows, **columns).task == "binary"
-    with pytest.raises(InputError, match="needs a causal or encoder-decoder"):
+    with pytest.raises(InputError, match="cannot be run as a language model"):
         calibrant.fit(folder, "map", val=rows, task="multiple-choice")

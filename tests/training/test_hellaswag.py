@@ -101,10 +101,9 @@ def test_the_public_export(shared):
     assert (len(items), items[0].context, items[0].answer) == (10_042, "A man is sitting on a roof. he", 3)
 
 
-def test_an_encoder_decoder_is_refused_and_a_classifier_is_named(tmp_path, backbone):
+def test_an_encoder_decoder_and_a_classifier_are_refused(tmp_path, backbone):
     (tmp_path / "val.txt").write_text("Roof: a man\n1\nw\nx\ny\nz\n")
     with pytest.raises(InputError, match="not a causal language model"):
         calibrant.hellaswag(tiny_language_model(tmp_path / "t5", "t5"), tmp_path / "val.txt")
-    assert (
-        "not as a language model" in calibrant.hellaswag(backbone("gpt2"), tmp_path / "val.txt").warnings[0]
-    )
+    with pytest.raises(InputError, match="cannot be run as a language model"):
+        calibrant.hellaswag(backbone("gpt2"), tmp_path / "val.txt")

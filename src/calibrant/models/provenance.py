@@ -132,12 +132,3 @@ def _read(path: Path) -> Seen:
 def member_folder(folder: Path, member: int) -> Path:
     """Members count from 0. The first is the folder itself, which so stays an ordinary model."""
     return folder / MEMBERS / str(member + 1) if member else folder
-
-
-def other_members(model: str | os.PathLike[str]) -> list[Path]:
-    """The folders of the finished members, after the first."""
-    found: list[Path] = []
-    root = Path(os.path.expanduser(model))  # noqa: PTH111, as Path.expanduser raises on "~no one"
-    while os.path.isfile((folder := member_folder(root, len(found) + 1)) / "config.json"):  # noqa: PTH113
-        found.append(folder)
-    return found

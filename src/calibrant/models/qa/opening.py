@@ -55,7 +55,8 @@ def open_answerer(
 
 def open_member(model: ModelSource, main: Answerer, **options: Any) -> Answerer:
     """A model whose steps line up with those of `main`."""
-    member = open_answerer(model, main.reading, **options | {"revision": None})
+    options.pop("revision", None)  # It is that of the main model.
+    member = open_answerer(model, main.reading, **options)
     if member.tokenizer_fingerprint != main.tokenizer_fingerprint:
         raise InputError(
             f"The member {member.name} has another tokenizer than {main.name}, so their answers cannot be "
