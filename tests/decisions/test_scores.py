@@ -64,6 +64,12 @@ def test_depth_in_one_dimension():
     assert depth.score(torch.full((4, 1), 15.0), torch.tensor([0, 1, 2, 9])).tolist() == [0, 0, -0.5, 0]
 
 
+def test_a_small_class_borrows_the_depth_of_all():
+    classes = (torch.arange(200) < 3).long()
+    borrowed = Depth.fit(REFERENCES, classes, seed=0).score(NEW, one_class(NEW) + 1)
+    assert torch.equal(borrowed, score(Depth.fit(REFERENCES, one_class(REFERENCES), seed=0), NEW))
+
+
 def test_depth_from_quantiles_is_near_the_exact_one():
     states = torch.randn(3000, 6, generator=seeded(3)) * 4 + 5
     depth = Depth.fit(states, one_class(states), seed=0)

@@ -115,7 +115,7 @@ class Depth(Scorer, tag="irw-score"):
 
     Fₖ is the share of the class's references that lie below z along the random direction uₖ. `marks`, which
     is (classes, K, marks), holds the means of equal runs of their sorted projections; `counts` says how many.
-    A class with too few references for one is as unusual as can be.
+    A class with few references borrows all the others', and one with none is as unusual as can be.
     """
 
     directions: Tensor
@@ -126,12 +126,14 @@ class Depth(Scorer, tag="irw-score"):
     def fit(states: Tensor, classes: Tensor, seed: int) -> "Depth":
         directions = torch.randn(states.shape[1], _DIRECTIONS, generator=torch.Generator().manual_seed(seed))
         projections, sizes = states.float() @ directions, classes.bincount(minlength=int(classes.max()) + 2)
+        small = (sizes > 0) & (sizes < 2 * FEWEST_ROWS)
+        sizes = sizes.masked_fill(small, len(states))
         counts = (sizes // FEWEST_ROWS).clamp_max(_QUANTILES * max(1, 8 // len(classes.unique())))
         marks = torch.full((len(counts), _DIRECTIONS, max(1, int(counts.max()))), torch.inf)
         for label in counts.nonzero()[:, 0].tolist():
             runs = torch.arange(int(sizes[label])) * counts[label] // sizes[label]
             marks[label, :, : counts[label]] = cohort_means(
-                projections[classes == label].sort(0).values, runs
+                projections[(classes == label) | small[label]].sort(0).values, runs
             ).T
         return Depth(directions, marks, counts)
 
