@@ -172,7 +172,10 @@ def _find_row_names(lines: Sequence[str]) -> tuple[_Dialect, int] | None:
     quoted = sum(line.startswith('"') for line in lines[:2]) == 2
     for separator in "\t ;," if quoted else "\t " if len(lines) > 1 else "":
         dialect = _Dialect(separator, escaped=_may_escape(lines))
-        widths = [len(cells) for _, cells in dialect.records(lines, strict=False)]
+        try:
+            widths = [len(cells) for _, cells in dialect.records(lines, strict=False)]
+        except _BadRecord:  # The wrong separator can join cells into one that is too long.
+            continue
         if len(widths) < 2 or set(widths[1:]) != {widths[0] + 1}:
             continue
         header, *rows = (cells for _, cells in dialect.records(lines, strict=False))
