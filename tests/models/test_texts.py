@@ -11,6 +11,7 @@ from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 from calibrant.data.qa_judges import Question
 from calibrant.models import TextInputs, open_model
 from calibrant.models import tokenizer as tokenizing
+from calibrant.models.long_text import shortened
 from calibrant.models.options import PromptTokenizer
 from calibrant.models.qa.evidence import Reading
 from calibrant.models.qa.extractive import ExtractiveReader
@@ -119,7 +120,7 @@ def test_a_question_cannot_end_its_prompt_or_its_turn(kind):
 @pytest.mark.parametrize("side", ["right", "left"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_long_texts_give_the_tokens_of_the_whole(kind, side, characters):
-    own, long = trained(kind, truncation_side=side), prose(1500, 1)
+    own, long = trained(kind, truncation_side=side), prose(1400, 1)
     odd = [" " * 6000 + long + " " * 6000, "a" * 9001, long.replace(" ", ""), "ab" + " " * 9000]
     firsts, seconds = [long, long, long + " a b", "ab", long], ["ab", long + " a b", long, long, prose(90)]
     for inputs in (TextInputs([long, *odd]), TextInputs(firsts, seconds)):
@@ -131,6 +132,14 @@ def test_long_texts_give_the_tokens_of_the_whole(kind, side, characters):
     characters.clear()
     Tokenizer(own).encode(TextInputs([long * 50]), 20)
     assert sum(characters) < len(long)
+
+
+def test_the_end_of_an_unbroken_run_may_decide_its_first_token():
+    def ids(text):
+        return [len(text) % 7 == 3, *[2] * len(text)]
+
+    for size in range(9000, 9007):
+        assert ids(shortened("a" * size, 10, ids))[:10] == ids("a" * size)[:10]
 
 
 def test_many_texts_are_tokenised_a_few_at_a_time(characters, monkeypatch):

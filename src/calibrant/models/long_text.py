@@ -8,7 +8,8 @@ Ids = Callable[[str], list[int]]
 
 CHARACTERS_AT_ONCE = 100_000
 _FIRST_GUESS = 6  # characters a token
-_FURTHER = 1009  # a prime, so that two cuts fall at different places of any short pattern that repeats
+_FURTHER = 1000
+_LONGEST_TOKEN = 32
 _PIECES = re.compile(rf".{{1,{CHARACTERS_AT_ONCE}}}(?:[^ ]{{1,{_FURTHER}}}(?= ))?", re.DOTALL)
 
 
@@ -16,12 +17,17 @@ def shortened(text: str, count: int, ids: Ids, side: str = "right") -> str:
     """A start of the text with its first `count` tokens. If the left `side` is cut, an end with its last ones.
 
     A cut changes the tokens near it, so it moves outwards until a further cut gives the same `count` tokens.
+    All the tokens of an unbroken run may depend on where it ends, so there each place within a token is tried.
     """
-    size = _FIRST_GUESS * count
+
+    def part(size: int) -> str:
+        return text[:size] if side == "right" else text[-size:]
+
+    size, kept = _FIRST_GUESS * count, slice(count) if side == "right" else slice(-count, None)
     while 4 * (size + _FURTHER) < len(text):
-        near, far = (text[:n] if side == "right" else text[-n:] for n in (size, size + _FURTHER))
-        kept = slice(count) if side == "right" else slice(-count, None)
-        if len(tokens := ids(near)) > count and tokens[kept] == ids(far)[kept]:
+        near, far = part(size), part(size + _FURTHER)
+        cuts = range(size + _FURTHER, size, -1)[: 1 if far.count(" ") > near.count(" ") else _LONGEST_TOKEN]
+        if len(tokens := ids(near)) > count and all(ids(part(cut))[kept] == tokens[kept] for cut in cuts):
             return far
         size *= 2
     return text
