@@ -1,15 +1,18 @@
 """Special tokens in a text are only text, and a long text gives the tokens that it would give whole."""
 
 import random
+import re
 import string
 
+import pandas as pd
 import pytest
 import tokenizers
 import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
+import calibrant
 from calibrant.data.qa_judges import Question
-from calibrant.models import TextInputs, open_model
+from calibrant.models import TextInputs
 from calibrant.models import tokenizer as tokenizing
 from calibrant.models.long_text import shortened
 from calibrant.models.options import PromptTokenizer
@@ -17,7 +20,6 @@ from calibrant.models.qa.evidence import Reading
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.tokenizer import Tokenizer
-from tests.models.support import close
 
 ROLES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
 KINDS = ("bpe", "wordpiece", "unigram")
@@ -87,16 +89,18 @@ def test_a_tokenizer_written_in_python_spells_them_out_too():
     assert ids == [*(byte + 3 for byte in b"a</s>b"), own.eos_token_id]
 
 
-def test_the_first_edition_reads_special_tokens_as_it_did(folder_of):
-    texts, found = TextInputs(["a[SEP]b"]), []
-    for edition in (1, 2):
-        model = open_model(folder_of("bert"))
-        model._network.follow_edition(edition)
-        found.append(model.encode(texts, cache=False).encoded.logits)
+def test_a_predictor_with_no_edition_reads_special_tokens_as_it_did(folder_of, tmp_path):
+    val = pd.DataFrame({"text": list(string.ascii_lowercase[:21]), "label": [0, 1, 2] * 7})
+    calibrant.fit(folder_of("bert"), "map", val=val, detector="none").save(tmp_path)
+    index, texts = tmp_path / "predictor.json", ["a[SEP]b"]
+    found = [calibrant.load(tmp_path).predict(texts)]
+    index.write_text(re.sub(r',\s*"edition": 2', "", index.read_text()))
+    found += [calibrant.load(tmp_path).predict(texts)]
     module = transformers.AutoModelForSequenceClassification.from_pretrained(folder_of("bert"))
-    for logits, split in zip(found, (False, True), strict=True):
+    for frame, split in zip(found, (True, False), strict=True):
         own = transformers.AutoTokenizer.from_pretrained(folder_of("bert"), split_special_tokens=split)
-        close(logits, module(**own(texts.texts, return_tensors="pt")).logits.detach())
+        expected = module(**own(texts, return_tensors="pt")).logits.softmax(1)[0].tolist()
+        assert frame.filter(regex="^p_").iloc[0].tolist() == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -46,8 +46,8 @@ class MeanPooled(PreTrainedModel):
     def _outputs(self, mean: Tensor, dtype: torch.dtype) -> Tensor:
         return mean
 
-    def save_pretrained(self, folder: Path) -> None:
-        self.backbone.save_pretrained(folder)
+    def save_pretrained(self, folder: Path, **options: Any) -> None:
+        self.backbone.save_pretrained(folder, **options)
 
 
 class PooledClassifier(MeanPooled):
@@ -68,8 +68,8 @@ class PooledClassifier(MeanPooled):
     def _outputs(self, mean: Tensor, dtype: torch.dtype) -> Tensor:
         return self.head(mean.to(dtype))
 
-    def save_pretrained(self, folder: Path) -> None:
-        super().save_pretrained(folder)
+    def save_pretrained(self, folder: Path, **options: Any) -> None:
+        super().save_pretrained(folder, **options)
         weights = {name: value.contiguous() for name, value in self.head.state_dict().items()}
         save_file(weights, Path(folder) / HEAD_FILE)
 
