@@ -140,6 +140,20 @@ def test_a_predictor_of_scores_takes_logits(tmp_path):
         )
 
 
+@pytest.mark.parametrize(("kind", "classes"), [("probs", 3), ("probs", 2), ("logits", 3)])
+def test_the_logarithm_of_zero_is_read_as_predict_reads_it(kind, classes, tmp_path):
+    draw = np.random.default_rng(0)
+    truth = draw.dirichlet([0.5] * classes, 300)
+    probs, labels = draw.multinomial(5, truth) / 5, draw.multinomial(1, truth).argmax(1)
+    logs = torch.tensor(probs).log()
+    given = probs if kind == "probs" else logs
+    predictor = calibrant.fit(None, "temperature", scores=kind, val=(given, labels))
+    calibrant.export(predictor, onnx=tmp_path / "graph.onnx")
+    logits = (logs if classes > 2 else logs[:, 1:] - logs[:, :1]).float().numpy()
+    assert np.isinf(logits).any()
+    assert_reproduces(tmp_path / "graph.onnx", {"logits": logits}, predictor, predictor.predict(given))
+
+
 @pytest.mark.parametrize(("name", "message"), [*REFUSED.items(), ("beta", "example=")])
 def test_what_has_no_graph_is_refused_and_nothing_is_written(name, message, tmp_path):
     with pytest.raises(calibrant.InputError, match=message):

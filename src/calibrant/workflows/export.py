@@ -1,6 +1,7 @@
 """`export`: a model, its calibration and its decision rules as one ONNX graph."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Inputs
 from calibrant.core.errors import InputError
+from calibrant.core.likelihood import PROBABILITY_FLOOR
+from calibrant.data.scores import CENSORED
 from calibrant.models import Model, TextInputs, tensor_rows
 from calibrant.models.batching import Batch, TokenRows
 from calibrant.models.inputs import MASK
@@ -38,11 +41,16 @@ def onnx_graph(deployed: Deployed, example: Any) -> bytes:
     def outputs(encoded: Encoded) -> Tensors:
         return _outputs(deployed, replace(encoded, logits=deployed.encoder.narrow(encoded.logits)))
 
+    def from_scores(tensors: Tensors) -> Tensors:
+        """The logarithm of 0 is read as `predict` reads it."""
+        logits = tensors["logits"].double()
+        if package.scores == "probs":
+            return outputs(Encoded(logits.clamp(math.log(PROBABILITY_FLOOR), -math.log(PROBABILITY_FLOOR))))
+        return outputs(Encoded(torch.where(logits.isinf(), -CENSORED * logits.sign(), logits)))
+
     if model is None:
         logits = torch.randn(5, package.task.width, generator=torch.Generator().manual_seed(0))
-        graph = graph_of(
-            lambda x: outputs(Encoded(x["logits"])), None, {"logits": logits[:3]}, ("rows",), metadata
-        )
+        graph = graph_of(from_scores, None, {"logits": logits[:3]}, ("rows",), metadata)
         check_graph(graph, {"logits": logits}, outputs(Encoded(logits)))
         return graph
 
