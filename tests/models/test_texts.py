@@ -1,8 +1,8 @@
 """Special tokens in a text are only text, and a long text gives the tokens that it would give whole."""
 
 import random
-import re
 import string
+from dataclasses import replace
 
 import pandas as pd
 import pytest
@@ -20,6 +20,7 @@ from calibrant.models.qa.evidence import Reading
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.tokenizer import Tokenizer
+from calibrant.storage.records import read_record, write_record
 
 ROLES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
 KINDS = ("bpe", "wordpiece", "unigram")
@@ -89,12 +90,12 @@ def test_a_tokenizer_written_in_python_spells_them_out_too():
     assert ids == [*(byte + 3 for byte in b"a</s>b"), own.eos_token_id]
 
 
-def test_a_predictor_with_no_edition_reads_special_tokens_as_it_did(folder_of, tmp_path):
+def test_a_predictor_of_the_first_edition_reads_special_tokens_as_it_did(folder_of, tmp_path):
     val = pd.DataFrame({"text": list(string.ascii_lowercase[:21]), "label": [0, 1, 2] * 7})
     calibrant.fit(folder_of("bert"), "map", val=val, detector="none").save(tmp_path)
-    index, texts = tmp_path / "predictor.json", ["a[SEP]b"]
+    texts, package = ["a[SEP]b"], read_record(tmp_path)
     found = [calibrant.load(tmp_path).predict(texts)]
-    index.write_text(re.sub(r',\s*"edition": 2', "", index.read_text()))
+    write_record(tmp_path, replace(package, models=(replace(package.models[0], edition=1),)))
     found += [calibrant.load(tmp_path).predict(texts)]
     module = transformers.AutoModelForSequenceClassification.from_pretrained(folder_of("bert"))
     for frame, split in zip(found, (True, False), strict=True):

@@ -14,8 +14,8 @@ import transformers
 import calibrant
 from calibrant.cli import main
 from calibrant.storage.onnx import check_graph, graph_of
-from tests.storage.format_cases import CASES, FIXTURES, members, network, rows
 from tests.models.test_families import SETTINGS, family_module
+from tests.storage.format_cases import CASES, FIXTURES, members, network, rows
 from tests.tiny_models import tiny_classifier, tiny_tokenizer
 
 REFUSED = {"mc-dropout-full": "more of a model", "deep-ensemble": "more of a model", "variational": "irw"}
@@ -150,7 +150,7 @@ def test_the_logarithm_of_zero_is_read_as_predict_reads_it(kind, classes, tmp_pa
     predictor = calibrant.fit(None, "temperature", scores=kind, val=(given, labels))
     calibrant.export(predictor, onnx=tmp_path / "graph.onnx")
     logits = (logs if classes > 2 else logs[:, 1:] - logs[:, :1]).float().numpy()
-    assert np.isinf(logits).any()
+    assert np.isinf(logits).any() and "ood_score" in predictor.predict(given)
     assert_reproduces(tmp_path / "graph.onnx", {"logits": logits}, predictor, predictor.predict(given))
 
 

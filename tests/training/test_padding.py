@@ -22,7 +22,10 @@ def test_xlnet_pools_a_token_and_never_the_padding(tmp_path, monkeypatch):
     masks, forward = [], transformers.XLNetModel.forward
 
     def watched(self, *args, **kwargs):
-        masks.append(kwargs["attention_mask"])
+        if (
+            not torch.is_inference_mode_enabled()
+        ):  # Encoding tries padding on the right, to see if it matters.
+            masks.append(kwargs["attention_mask"])
         return forward(self, *args, **kwargs)
 
     monkeypatch.setattr(transformers.XLNetModel, "forward", watched)

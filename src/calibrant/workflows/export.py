@@ -43,7 +43,7 @@ def onnx_graph(deployed: Deployed, example: Any) -> bytes:
 
     def from_scores(tensors: Tensors) -> Tensors:
         """The logarithm of 0 is read as `predict` reads it."""
-        logits = tensors["logits"].double()
+        logits = tensors["logits"]
         if package.scores == "probs":
             return outputs(Encoded(logits.clamp(math.log(PROBABILITY_FLOOR), -math.log(PROBABILITY_FLOOR))))
         return outputs(Encoded(torch.where(logits.isinf(), -CENSORED * logits.sign(), logits)))
