@@ -147,7 +147,9 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
         "selected": request.select,
         "splits": about,
         "methods": methods,
-        "reliability": {scored: {name: metrics.reliability(task, p, truth) for name, p in counted.items()}},
+        "reliability": {
+            scored: {name: metrics.reliability(task, p, truth, related[fresh]) for name, p in counted.items()}
+        },
         **advise(request, task, fusion, items, splits["cheap"], fitted[FUSED], classifiers[request.select]),
         "warnings": warnings + scorer.base_rate_warning(request.select, scores[request.select].estimates),
     }

@@ -104,7 +104,9 @@ class DeployedFusion(TaskService[FusionPackage, Tensor]):
         scorer = ClassScorer(task, targets, groups=groups, seed=seed)
         entry["metrics"] = {"test": (scores := scorer.score(prediction).estimates)}
         results["splits"]["test"]["base_rate_nll"] = scorer.base_rate_nll
-        results["reliability"] = {"test": {self.method: metrics.reliability(task, prediction, targets)}}
+        results["reliability"] = {
+            "test": {self.method: metrics.reliability(task, prediction, targets, groups)}
+        }
         results["verdict"] = (
             f"{drift['statement']} With {self.method}, accuracy is {scores['accuracy']['value']:.1%}, "
             f"NLL {scores['nll']['value']:.4f} and calibration error {scores['ece']['value']:.1%}."
