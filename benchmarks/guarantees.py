@@ -5,6 +5,7 @@
 It prints a Markdown table, and exits with 1 if any promise misses more often than chance allows.
 """
 
+import logging
 import sys
 
 import torch
@@ -16,6 +17,7 @@ MODULES = (decisions, scores, errors, fusion)
 
 def main(words: list[str]) -> int:
     torch.set_num_threads(1)
+    logging.getLogger("calibrant").setLevel(logging.ERROR)
     print("| Case | Promise | Draws | Missed | Allowed | Holds |\n" + "|---" * 6 + "|")
     passed = True
     for module in MODULES:

@@ -143,6 +143,14 @@ def test_labelling_the_rows_that_it_lists_gives_an_estimate(predictor):
     assert found["value"] and found["high"] - 0.22 < found["low"] < truth < found["high"]
 
 
+def test_copies_of_a_labelled_row_add_no_certainty(predictor, production):
+    once = production[1][:200]
+    copied = once.loc[once.index.repeat(np.random.default_rng(0).integers(3, 8, 200))]
+    found = (calibrant.audit_errors(predictor, rows).results["naive"]["accuracy"] for rows in (once, copied))
+    first, second = (estimate["high"] - estimate["low"] for estimate in found)
+    assert second == pytest.approx(first, rel=0.25)
+
+
 def test_a_few_random_labels_among_many_rows_are_worth_their_number(predictor):
     whole = scored(20_000, 3)[0]
     results = calibrant.audit_errors(predictor, whole.assign(label=whole.label[:40])).results

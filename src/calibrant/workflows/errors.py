@@ -57,7 +57,7 @@ def run_errors(
     given = read_partly_labelled(deployed, data, columns, feature_columns, propensity_column)
     split, labelled = given.split, given.labelled
     log.info(split.rows.note)
-    groups = group_ids(split.ids(), split.rows.groups)
+    groups = group_ids(given.ids, split.rows.groups)
     if (count := len(np.unique(groups[labelled]))) < 2 * FOLDS:
         raise InputError(
             f"The labelled rows are only {count} distinct rows or groups. Label at least {2 * FOLDS}, or "

@@ -28,10 +28,11 @@ _STAND_INS = ("na", "n/a", "nan", "null", "none", "?", "-", "unknown", "unlabell
 
 @dataclass(frozen=True)
 class PartlyLabelled:
-    """Where `labelled` is false, the split's targets are stand-ins."""
+    """Where `labelled` is false, the split's targets are stand-ins. `ids` are equal for copies of a row."""
 
     split: Split
     labelled: np.ndarray
+    ids: list[str]
     metadata: dict[str, list[Any]] = field(default_factory=dict)
     propensity: np.ndarray | None = None
     warnings: list[str] = field(default_factory=list)
@@ -49,9 +50,8 @@ def read_partly_labelled(
         labelled = ~pd.isna(labels).reshape(len(labels), -1).all(1)
         _check_enough(labelled, "The input")
         labels[~labelled] = labels[labelled][0]
-        return PartlyLabelled(
-            reader.read(replace(opened, labels=labels), "input", task, "required"), labelled
-        )
+        split = reader.read(replace(opened, labels=labels), "input", task, "required")
+        return PartlyLabelled(split, labelled, split.ids())
 
     table, columns = opened, named_columns(opened, columns)
     features = [table.require(name, "--features") for name in features]
@@ -65,10 +65,10 @@ def read_partly_labelled(
     )
     reader = replace(reader, columns=replace(columns, label=found.column))
     try:
-        checked = reader.read(known, "input", task, "required").rows
+        part = reader.read(known, "input", task, "required")
     except InputError as error:
         raise _stand_in(table, found.column, task) or error from None
-    chosen = checked.columns
+    checked, chosen = part.rows, part.rows.columns
     split = replace(reader, columns=chosen, prefer=chosen).read(table, "input", task, "none")
     assert checked.targets is not None
     rows = replace(
@@ -85,9 +85,10 @@ def read_partly_labelled(
     for name in set(features) & set(found.names):
         raise InputError(f"Column {name!r} holds the labels, so leave it out of --features.")
     names, warnings = (features, []) if features else _metadata(table, used, task.labels, labelled)
-    return PartlyLabelled(
-        replace(split, rows=rows), labelled, {name: table.cells(name) for name in names}, chances, warnings
-    )
+    ids = np.array(split.ids(), dtype=object)
+    ids[labelled] = part.ids()  # Among rows that share their scores, it takes labels to tell the copies.
+    metadata = {name: table.cells(name) for name in names}
+    return PartlyLabelled(replace(split, rows=rows), labelled, ids.tolist(), metadata, chances, warnings)
 
 
 def _locate(
