@@ -51,6 +51,11 @@ def test_one_odd_cell_among_plain_numbers(cell, read, others):
         assert table.numbers(["c", "b"]).tolist() == [[2, 1], [5, 4], [8, read], [11, 10]]
 
 
+def test_a_number_in_round_brackets_is_not_a_list():
+    with pytest.raises(InputError):
+        rows_of({"label": [1, 0], "logit": ["(2.5)", "(0.1)"]}, SPAM, scores="logits")
+
+
 def test_a_class_may_be_called_id():
     data = {"label": ["id", "en"], "id": [0.9, 0.2], "en": [0.1, 0.8]}
     assert classes_of(data) == ("id", "en")

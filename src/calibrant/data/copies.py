@@ -123,8 +123,9 @@ class ScoredRows:
             np.sqrt(np.bincount(ties, self.targets[:, 0])[order] / sizes)
         )  # variance 1 / size
         jumps = np.abs(np.convolve(angles, [-0.5, 1, -0.5], "valid"))
-        ratio = np.median(jumps**2 / np.convolve(1 / sizes, [0.25, 1, 0.25], "valid")) / stats.chi2.median(1)
-        return float(ratio) if ratio > 6 and np.median(jumps) > 0.1 else 1.0
+        ratios = jumps**2 / np.convolve(1 / sizes, [0.25, 1, 0.25], "valid")
+        is_rough = min(ratios.mean(), np.median(ratios) / stats.chi2.median(1)) > 6 and np.median(jumps) > 0.1
+        return float(ratios.mean()) if is_rough else 1.0
 
     @cached_property
     def _odds(self) -> np.ndarray:

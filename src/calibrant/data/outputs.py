@@ -64,7 +64,7 @@ def choose_outputs(table: Table, columns: Columns, kind: ScoreKind, names: Seque
     if len(found) == 1:
         ((name, column),) = found.items()
         if _holds_vectors(table, column):
-            return Outputs((column,), names and tuple(names), read_scores(table, [column]).shape[1])
+            return Outputs((column,), tuple(names) if names else None, read_scores(table, [column]).shape[1])
         anonymous = words(name) <= _SCORE_WORDS | _FILLERS or not table.header
         own = search.answered(column) or (None if anonymous else (name,))
         return Outputs((column,), tuple(names) if names else own, 1)
@@ -81,7 +81,7 @@ def choose_outputs(table: Table, columns: Columns, kind: ScoreKind, names: Seque
         order.reverse()  # so that 1 and true mean "yes", wherever its column stands
     generic = not table.header or order == list(map(str, range(len(order))))
     labels = names or (None if generic else order)
-    return Outputs(tuple(found[name] for name in order), labels and tuple(labels), len(order))
+    return Outputs(tuple(found[name] for name in order), tuple(labels) if labels else None, len(order))
 
 
 def find_outputs(
@@ -407,8 +407,8 @@ def _unlike_logits(values: np.ndarray, sure: np.ndarray, needed: int) -> tuple[n
     A class that val lacks has logits like those of the others, and seldom the highest.
     """
     frame = np.ma.masked_invalid(values)
-    whole = (frame == frame.round()).all(0).filled(False)
-    positive = (frame >= 0).all(0).filled(False) & (len(values) >= 20)
+    whole = np.ma.filled((frame == frame.round()).all(0), False)
+    positive = np.ma.filled((frame >= 0).all(0), False) & (len(values) >= 20)
     stray = np.zeros_like(sure)
     for odd in (whole, positive):
         if not odd[sure].any() and (~odd & ~stray).sum() >= max(needed, 2):

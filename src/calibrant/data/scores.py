@@ -29,7 +29,8 @@ _KIND_ADVICE = "A predictor takes the kind of scores that it was fitted on."
 
 def as_vector(cell: Any) -> list[float] | None:
     """The numbers in a list, or in the text that JSON, Python or NumPy writes for one."""
-    if isinstance(cell, str) and (found := _VECTOR.fullmatch(cell)):
+    # A spreadsheet writes −2.5 as (2.5), or as (2,5).
+    if isinstance(cell, str) and (found := _VECTOR.fullmatch(cell)) and ("[" in cell or ", " in cell):
         cell = found[1].replace(",", " ").split()
     numbers = [as_number(item) for item in cell] if is_list(cell) else []
     return None if not numbers or None in numbers else [number for number in numbers if number is not None]
