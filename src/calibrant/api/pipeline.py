@@ -87,7 +87,7 @@ class _Calibrated(TextClassificationPipeline):
                 | {name: row[name + end] for name in ("std", "low", "high") if name + end in row}
                 for label, end in zip(labels, ends, strict=True)
             ]
-            chosen = []
+            chosen: list[str] = []
         else:
             scores = [{"label": label, "score": row[f"p_{label}"]} | extras for label in labels]
             chosen = row["prediction"] if task == "multilabel" else [row["prediction"]]
