@@ -122,5 +122,5 @@ def budget_statement(plan: Results) -> str:
     return (
         f"If a gold label costs {plan['gold_cost']:g} and a cheap one {plan['cheap_cost']:g}, a budget of "
         f"{plan['budget']:,.10g} should buy {' and '.join(parts)} {noun}. "
-        f"That is forecast to add {outcome} of accuracy."
+        f"That is forecast to add {outcome} of accuracy, which can be out by a factor of two or more."
     )
