@@ -158,7 +158,11 @@ class MaxSoftmax(Scorer, tag="max-softmax-score"):
 
     def _score(self, states: Tensor, classes: Tensor) -> Tensor:
         if not self.coupled:
-            return F.softplus(-states.abs().double().clamp_max(700)).sum(1).expm1().log().float()
+            # Π(1 + odds) − 1, without log1p and expm1, which ONNX lacks.
+            odds = (-states.abs().double().clamp_max(700)).exp()
+            return (
+                torch.where(odds.sum(1) < 1e-8, odds.sum(1), (1 + odds).log().sum(1).exp() - 1).log().float()
+            )
         ranked = states.sort(descending=True).values
         return ranked[:, 1:].logsumexp(1) - ranked[:, 0]
 
