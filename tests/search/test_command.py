@@ -223,7 +223,7 @@ def test_a_users_range_is_completed_from_the_default():
         ({"space": {"draws": [4, 8]}}, "gives draws a list"),
         ({"space": {"draws": {"high": float("inf")}}}, "Give finite numbers"),
         ({"space": {"low": {"start": 5}}}, "Swap them"),
-        ({"space": "absent.json"}, "Cannot read the space"),
+        ({"space": "absent.json"}, "Cannot read absent.json"),
         ({"max_cost": 0}, "max_cost is 0"),
     ],
 )
