@@ -33,6 +33,8 @@ def fuse(
     trust_remote_code: bool = False,
     seed: int = 0,
     encoding: str | None = None,
+    revision: str | None = None,
+    dtype: str | None = None,
     device: str | None = None,
     out: PathLike | None = None,
 ) -> Comparison:
@@ -57,6 +59,8 @@ def fuse(
         max_length=max_length,
         tokenizer=tokenizer,
         trust_remote_code=trust_remote_code,
+        revision=revision,
+        dtype=dtype,
         device=device,
         seed=seed,
     )

@@ -51,8 +51,8 @@ class Choice:
 
 
 def _no_adapter(model: Model) -> str:
-    if (own := merged_adapter(model.source)) is not None:
-        return f"It needs the model's adapter unmerged. Add --adapter {own}."
+    if merged_adapter(model.source) is not None:
+        return f"It needs the model's adapter unmerged. Add --adapter {model.source}."
     return (
         "It needs a LoRA adapter. Give one with --adapter, or a PeftModel with one active, unmerged adapter; "
         "`finetune --lora` trains one."
