@@ -21,8 +21,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import calibrant
 from calibrant.core.encoded import Encoded
 from calibrant.core.method import SharedWork
+from calibrant.engine.setup import Setup
 from calibrant.methods.posterior.curvature import fit_curvature
-from calibrant.workflows.setup import Setup
 
 ROUNDS = 5
 QUICK_BATCH = 2048  # the fastest of 256 to 10,000

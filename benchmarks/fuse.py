@@ -20,15 +20,15 @@ from public_data import DATA
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
+from calibrant.commands.fuse.findings import ClassScorer
 from calibrant.core.task import Task
 from calibrant.methods.fusion.classifier import Classifier
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, Fusion
 from calibrant.methods.fusion.kernel import Labelled
-from calibrant.methods.fusion.scaling import Scaling
 from calibrant.methods.fusion.trust import assess_trust
 from calibrant.models import TextInputs
 from calibrant.models.embedding import open_embedder
-from calibrant.workflows.fuse_results import ClassScorer
+from calibrant.sources.features.scaling import Scaling
 
 GOLD, CHEAP, TEST, SEEDS, NOISES = 75, 225, 2000, 3, (0.2, 0.4)
 UCI = {"diabetes": 2, "german": 1, "hypothyroid": 1, "mushroom": 1}

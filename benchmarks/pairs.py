@@ -7,7 +7,7 @@ from public_data import SST2_MODEL, clinc150, rated, reference, sst2
 
 import calibrant
 from calibrant.core.encoded import no_progress
-from calibrant.workflows.setup import Request, Setup, check, encode
+from calibrant.engine.setup import Request, Setup, check, encode
 
 PAIRS = {
     "banking77": "MiniLM, Banking77",

@@ -21,7 +21,7 @@ from sklearn.model_selection import PredefinedSplit, cross_val_predict
 from sklearn.preprocessing import StandardScaler
 
 from calibrant.core.encoded import Encoded
-from calibrant.workflows.setup import Setup
+from calibrant.engine.setup import Setup
 
 Found = Iterator[tuple[str, np.ndarray]]
 STRENGTHS = np.logspace(-4, 1, 11)  # scikit-learn's C

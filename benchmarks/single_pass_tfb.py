@@ -13,7 +13,7 @@ from calibrant.methods.blocks.propagation import Propagation
 from calibrant.methods.lora.noise import AdapterNoise
 from calibrant.methods.lora.tfb_single_pass import unit_noise
 from calibrant.models import TextInputs, open_model
-from calibrant.workflows.encoding import Encoder
+from calibrant.sources.encoding import Encoder
 
 ROWS, DRAWS = 150, 30
 

@@ -14,9 +14,9 @@ from public_data import DATA, SHARED
 
 from calibrant.core.encoded import Encoded, no_progress
 from calibrant.core.method import Problem, without
+from calibrant.engine.setup import Request, check, encode
 from calibrant.methods.registry import ENTRIES
-from calibrant.workflows.selection import select_method
-from calibrant.workflows.setup import Request, check, encode
+from calibrant.scoring.selection import select_method
 
 SEEDS, FOLDS = 20, 5
 

@@ -10,9 +10,9 @@ from scipy import special
 
 import calibrant
 from calibrant import metrics
-from calibrant.audits.tempering import sweep
-from calibrant.audits.tempering.posterior import evidence_variance, standard_noise
-from calibrant.audits.tempering.subjects import head_subject
+from calibrant.commands.audit_tempering import sweep
+from calibrant.commands.audit_tempering.posterior import evidence_variance, standard_noise
+from calibrant.commands.audit_tempering.subjects import head_subject
 from calibrant.core.encoded import Encoded
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task

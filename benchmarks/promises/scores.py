@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from scipy import special
 
-from calibrant.audits.bias.effects import effect
+from calibrant.commands.audit_bias.circuits.effects import effect
+from calibrant.commands.hellaswag.run import describe_accuracy
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
@@ -15,7 +16,6 @@ from calibrant.metrics import Scorer
 from calibrant.metrics.bootstrap import Bootstrap
 from calibrant.metrics.precision import recall_at_precision
 from calibrant.metrics.qa import AnswerScorer
-from calibrant.workflows.hellaswag import describe_accuracy
 
 from .cases import Case, misses, sampled
 

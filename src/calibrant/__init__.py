@@ -9,33 +9,30 @@ from typing import TYPE_CHECKING, Any
 from calibrant.methods.registry import ENTRIES as _ENTRIES
 
 if TYPE_CHECKING:
-    from calibrant.api.answer import answer as answer
-    from calibrant.api.audits import audit_tempering as audit_tempering
-    from calibrant.api.bias import apply_ablation as apply_ablation
-    from calibrant.api.bias import audit_bias as audit_bias
-    from calibrant.api.classifier import CalibratedClassifier as CalibratedClassifier
-    from calibrant.api.compare import compare as compare
-    from calibrant.api.compare import fit as fit
-    from calibrant.api.demo import demo as demo
-    from calibrant.api.distill import distill as distill
-    from calibrant.api.errors import audit_errors as audit_errors
-    from calibrant.api.export import export as export
-    from calibrant.api.fuse import fuse as fuse
-    from calibrant.api.listing import list_methods as list_methods
-    from calibrant.api.loading import evaluate as evaluate
-    from calibrant.api.loading import load as load
-    from calibrant.api.loading import predict as predict
-    from calibrant.api.pipeline import pipeline as pipeline
-    from calibrant.api.predictor import Predictor as Predictor
-    from calibrant.api.results import Comparison as Comparison
-    from calibrant.api.results import Result as Result
-    from calibrant.api.training import finetune as finetune
-    from calibrant.api.training import hellaswag as hellaswag
-    from calibrant.api.training import pretrain as pretrain
-    from calibrant.api.training import study_emotions as study_emotions
-    from calibrant.api.tune import tune as tune
-    from calibrant.audits.errors.estimator import DDRLasso as DDRLasso
+    from calibrant.commands.answer import answer as answer
+    from calibrant.commands.audit_bias import apply_ablation as apply_ablation
+    from calibrant.commands.audit_bias import audit_bias as audit_bias
+    from calibrant.commands.audit_errors import audit_errors as audit_errors
+    from calibrant.commands.audit_errors.estimation.estimator import DDRLasso as DDRLasso
+    from calibrant.commands.audit_tempering import audit_tempering as audit_tempering
+    from calibrant.commands.compare import compare as compare
+    from calibrant.commands.compare import fit as fit
+    from calibrant.commands.demo import demo as demo
+    from calibrant.commands.distill import distill as distill
+    from calibrant.commands.export import export as export
+    from calibrant.commands.finetune import finetune as finetune
+    from calibrant.commands.finetune import hellaswag as hellaswag
+    from calibrant.commands.finetune import pretrain as pretrain
+    from calibrant.commands.finetune import study_emotions as study_emotions
+    from calibrant.commands.fuse import fuse as fuse
+    from calibrant.commands.methods import list_methods as list_methods
+    from calibrant.commands.predict import evaluate as evaluate
+    from calibrant.commands.predict import load as load
+    from calibrant.commands.predict import predict as predict
+    from calibrant.commands.tune import tune as tune
     from calibrant.core.errors import InputError as InputError
+    from calibrant.engine.results import Comparison as Comparison
+    from calibrant.engine.results import Result as Result
     from calibrant.methods.blocks.laplace_blocks import LaplaceBlocks as LaplaceBlocks
     from calibrant.methods.blocks.single_pass import SinglePass as SinglePass
     from calibrant.methods.lora.laplace import LaplaceLoRA as LaplaceLoRA
@@ -64,36 +61,39 @@ if TYPE_CHECKING:
     from calibrant.methods.scaling.vector import Vector as Vector
     from calibrant.methods.stack.method import Stack as Stack
     from calibrant.search.sampler import CARBSSampler as CARBSSampler
+    from calibrant.serving.estimator import CalibratedClassifier as CalibratedClassifier
+    from calibrant.serving.predictor import Predictor as Predictor
+    from calibrant.serving.transformers_pipeline import pipeline as pipeline
 
 _EXPORTS = {
     "CARBSSampler": "calibrant.search.sampler",
-    "CalibratedClassifier": "calibrant.api.classifier",
-    "Comparison": "calibrant.api.results",
-    "DDRLasso": "calibrant.audits.errors.estimator",
+    "CalibratedClassifier": "calibrant.serving.estimator",
+    "Comparison": "calibrant.engine.results",
+    "DDRLasso": "calibrant.commands.audit_errors.estimation.estimator",
     "InputError": "calibrant.core.errors",
-    "Predictor": "calibrant.api.predictor",
-    "Result": "calibrant.api.results",
-    "answer": "calibrant.api.answer",
-    "apply_ablation": "calibrant.api.bias",
-    "audit_bias": "calibrant.api.bias",
-    "audit_errors": "calibrant.api.errors",
-    "audit_tempering": "calibrant.api.audits",
-    "compare": "calibrant.api.compare",
-    "demo": "calibrant.api.demo",
-    "distill": "calibrant.api.distill",
-    "evaluate": "calibrant.api.loading",
-    "export": "calibrant.api.export",
-    "finetune": "calibrant.api.training",
-    "fit": "calibrant.api.compare",
-    "fuse": "calibrant.api.fuse",
-    "hellaswag": "calibrant.api.training",
-    "list_methods": "calibrant.api.listing",
-    "load": "calibrant.api.loading",
-    "pipeline": "calibrant.api.pipeline",
-    "predict": "calibrant.api.loading",
-    "pretrain": "calibrant.api.training",
-    "study_emotions": "calibrant.api.training",
-    "tune": "calibrant.api.tune",
+    "Predictor": "calibrant.serving.predictor",
+    "Result": "calibrant.engine.results",
+    "answer": "calibrant.commands.answer",
+    "apply_ablation": "calibrant.commands.audit_bias",
+    "audit_bias": "calibrant.commands.audit_bias",
+    "audit_errors": "calibrant.commands.audit_errors",
+    "audit_tempering": "calibrant.commands.audit_tempering",
+    "compare": "calibrant.commands.compare",
+    "demo": "calibrant.commands.demo",
+    "distill": "calibrant.commands.distill",
+    "evaluate": "calibrant.commands.predict",
+    "export": "calibrant.commands.export",
+    "finetune": "calibrant.commands.finetune",
+    "fit": "calibrant.commands.compare",
+    "fuse": "calibrant.commands.fuse",
+    "hellaswag": "calibrant.commands.finetune",
+    "list_methods": "calibrant.commands.methods",
+    "load": "calibrant.commands.predict",
+    "pipeline": "calibrant.serving.transformers_pipeline",
+    "predict": "calibrant.commands.predict",
+    "pretrain": "calibrant.commands.finetune",
+    "study_emotions": "calibrant.commands.finetune",
+    "tune": "calibrant.commands.tune",
 } | {entry.class_name: entry.module for entry in _ENTRIES.values()}
 
 __all__ = sorted(_EXPORTS)

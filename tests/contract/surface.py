@@ -14,8 +14,8 @@ import typer
 
 import calibrant
 from calibrant.cli.app import app
-from tests.answer import toys
-from tests.fusion.worlds import table
+from tests.commands.answer import toys
+from tests.commands.fuse.worlds import table
 from tests.tiny_models import tiny_classifier
 from tests.training.samples import rows
 

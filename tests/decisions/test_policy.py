@@ -7,8 +7,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import scale
 
-from calibrant.core.encoded import with_intercept
-from calibrant.core.encoded import Encoded
+from calibrant.core.encoded import Encoded, with_intercept
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.decisions import Targets, assess_drift, assess_policy, fit_detector

@@ -16,7 +16,7 @@ from calibrant.methods.registry import ENTRIES
 from calibrant.methods.stack.families import Logits, family_of
 from calibrant.methods.stack.members import PRECISIONS, fit_depth, unit_vectors
 from calibrant.methods.stack.pool import PENALTY, fit_pool
-from calibrant.workflows.selection import select_method
+from calibrant.scoring.selection import select_method
 from tests.methods.problems import LIKELIHOODS, draw_targets, fitted, mean_nll, normal, problem_of, seeded
 
 

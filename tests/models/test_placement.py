@@ -15,8 +15,8 @@ from calibrant.models import open_model, weights
 from calibrant.models.embedding import open_embedder
 from calibrant.models.qa.evidence import Reading
 from calibrant.models.qa.opening import open_answerer
+from calibrant.serving.deployed import LoadOptions
 from calibrant.storage.package import ModelReference
-from calibrant.workflows.predict import LoadOptions
 from tests.models.support import TEXTS, close
 from tests.tiny_models import tiny_language_model, tiny_module, tiny_tokenizer
 

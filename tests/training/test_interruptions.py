@@ -8,11 +8,11 @@ import pytest
 import safetensors.torch
 import torch
 
+from calibrant.engine.training.runs import MODEL_FILES
 from calibrant.storage.runs import RunFolder
 from calibrant.training import checkpoint
 from calibrant.training.checkpoint import CHECKPOINT, read_checkpoint
 from calibrant.training.record import RECORD, Run, finish_run, finished_run, read_run
-from calibrant.workflows.runs import MODEL_FILES
 from tests.faults.test_interruptions import each_interruption
 from tests.training.samples import weights_of
 from tests.training.test_finetune import finetune

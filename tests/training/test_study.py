@@ -11,9 +11,9 @@ from rich.console import Console
 
 import calibrant
 from calibrant import InputError, report
+from calibrant.commands.study_emotions import run as study
 from calibrant.data import public
 from calibrant.models import Model
-from calibrant.workflows import study
 from tests.training.samples import KEYS, read_json, rows
 
 EKMAN = {"anger": ["ant"], "fear": ["bee"], "joy": ["cow"], "sadness": ["ant", "cow"]}

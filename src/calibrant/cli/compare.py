@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import calibrant
-from calibrant.api import demo as sample
 from calibrant.cli import options as shared
 from calibrant.cli.options import argument, flag, named, option
 from calibrant.cli.output import say, show
+from calibrant.commands import demo as sample
 
 
 def compare(

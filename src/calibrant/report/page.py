@@ -12,7 +12,9 @@ from calibrant.report.figures import figure_name, svg
 from calibrant.report.formats import FILTERS, Results, printable
 
 TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("calibrant.report"),
+    loader=jinja2.ChoiceLoader(
+        [jinja2.PackageLoader("calibrant.report"), jinja2.PackageLoader("calibrant", "")]
+    ),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,

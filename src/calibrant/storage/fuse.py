@@ -8,7 +8,7 @@ from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.data import Columns
 from calibrant.methods.fusion.classifier import Classifier
-from calibrant.methods.fusion.scaling import Scaling
+from calibrant.sources.features.scaling import Scaling
 from calibrant.storage.package import ModelReference
 
 

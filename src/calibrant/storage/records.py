@@ -24,7 +24,7 @@ SUBFOLDER = "predictor"
 
 # Importing these, and the methods, defines every record that a file may name.
 _RECORD_MODULES = (
-    "calibrant.audits.bias.ablation",
+    "calibrant.commands.audit_bias.circuits.ablation",
     "calibrant.decisions",
     "calibrant.methods.absent",
     "calibrant.storage.answer",

@@ -9,7 +9,7 @@ from torch import nn
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
 from calibrant.models import TensorInputs, open_model
-from calibrant.workflows.encoding import Encoder
+from calibrant.sources.encoding import Encoder
 from tests.methods.problems import draw_targets, normal, problem_of, seeded
 
 RANK, SCALE, SIZE = 2, 1.5, 5

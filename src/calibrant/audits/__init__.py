@@ -1,1 +1,0 @@
-"""Audits of a trained model."""

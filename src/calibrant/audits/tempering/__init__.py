@@ -1,1 +1,0 @@
-"""Tempered Laplace posteriors and PAC-Bayes bounds, after Pitas and Arbel (2023)."""

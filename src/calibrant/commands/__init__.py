@@ -1,0 +1,1 @@
+"""A folder for each command: its function, its own steps and its own page."""

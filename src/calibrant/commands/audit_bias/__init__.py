@@ -1,0 +1,106 @@
+"""`audit_bias`, and `apply_ablation` for what it saves."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from calibrant.commands.audit_bias.circuits.ablation import Ablation, Pinning
+from calibrant.commands.audit_bias.circuits.decoder import Decoder
+from calibrant.commands.audit_bias.reading import BiasRequest, open_decoder
+from calibrant.commands.audit_bias.run import run_bias
+from calibrant.core.arguments import PathLike, decoding
+from calibrant.core.errors import InputError
+from calibrant.engine.progress import progress_bar
+from calibrant.engine.results import Result, check_output
+from calibrant.models.weights import fingerprint
+from calibrant.storage.folders import OutputFolder
+from calibrant.storage.records import INDEX, read_record, write_record
+
+_SUBFOLDER = "ablation"
+
+
+class BiasResult(Result):
+    """Also holds the ablation, which `apply_ablation` takes from it and `save` writes in `out/ablation`."""
+
+    def __init__(self, results: dict[str, Any], ablation: Ablation) -> None:
+        super().__init__(results)
+        self._ablation = ablation
+
+    def _save_subject(self, output: OutputFolder) -> None:
+        with _ablation_output(output.path).replace() as staging:
+            write_record(staging, self._ablation)
+            output.withdraw("results.json", "report.html")
+
+
+@decoding
+def audit_bias(
+    model: Any,
+    *,
+    probe: PathLike | Mapping[str, Any] = "gender",
+    other_probe: PathLike | Mapping[str, Any] | None = None,
+    finetuned: Any = None,
+    metric: str = "difference",
+    corruption: str = "nonsense",
+    ig_steps: int | None = None,
+    top: int = 100,
+    draws: int = 10,
+    prompts: int | None = None,
+    corpus: PathLike | None = None,
+    cola: PathLike | None = None,
+    ner: PathLike | None = None,
+    price_tokens: int = 5000,
+    tokenizer: Any = None,
+    seed: int = 0,
+    encoding: str | None = None,
+    device: str | None = None,
+    out: PathLike | None = None,
+) -> Result:
+    """Find the edges of a GPT-2 or Llama-family model that carry a bias, ablate them, and measure the price.
+
+    `model` and `finetuned` are names, folders or loaded models, which are never changed. A probe is "gender",
+    "nationality", a JSON file or a dict. docs/audit-bias.md describes every argument.
+    """
+    given = dict(locals())
+    request = BiasRequest(**{field.name: given[field.name] for field in fields(BiasRequest)})
+    if out is not None:
+        _ablation_output(out)
+    with progress_bar() as progress:
+        result = BiasResult(*run_bias(request, progress))
+    if out is not None:
+        result.save(out)
+    return result
+
+
+def apply_ablation(ablation: PathLike | Result, model: Any, *, device: str | None = None) -> Any:
+    """A copy of `model` that runs with the edges ablated, on any text and in `generate` too.
+
+    `ablation` is the result of `audit_bias` or its output folder. `model` is a name, a folder or a loaded
+    model, with the weights that were audited. It is left as it was, and the copy shares its weights.
+    """
+    record = ablation._ablation if isinstance(ablation, BiasResult) else _read_ablation(ablation)
+    module, source, chosen = open_decoder(model, device)
+    if fingerprint(module) != record.fingerprint:
+        raise InputError(
+            f"The ablation was made for other weights than those of {source or 'this model'}. Give the model "
+            "that was audited, in the precision that it had, or audit this one."
+        )
+    decoder = Decoder(module, chosen)
+    decoder.attach(Pinning(decoder, record))
+    return decoder.module
+
+
+def _ablation_output(out: PathLike) -> OutputFolder:
+    check_output(out, "audit bias")
+    return OutputFolder(Path(out) / _SUBFOLDER, "ablation", [INDEX])
+
+
+def _read_ablation(given: object) -> Ablation:
+    advice = "Give the --out folder of `audit bias`, or its result, and then the model."
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"A {type(given).__name__} is not an ablation. {advice}")
+    for folder in (Path(given).expanduser() / _SUBFOLDER, Path(given).expanduser()):
+        if (folder / INDEX).is_file() and isinstance(record := read_record(folder), Ablation):
+            return record
+    raise InputError(f"{given} holds no ablation. {advice}")

@@ -1,0 +1,171 @@
+"""Read rows of which only some have labels, with their metadata."""
+
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from calibrant.core.errors import InputError
+from calibrant.core.task import Task
+from calibrant.data import Columns, Table
+from calibrant.data.cells import as_text, counted, is_blank, listed, read_numbers
+from calibrant.data.columns import free_columns, named_columns
+from calibrant.data.labels import LabelColumns, locate_labels, no_labels
+from calibrant.data.names import is_id_name
+from calibrant.data.options import find_questions
+from calibrant.data.vocabulary import Vocabulary
+from calibrant.serving.deployed import Deployed
+from calibrant.sources.reading import Arrays, Split
+
+LEAST_LABELS = 20
+_ADDED_BY_PREDICT = ("prediction", "confidence", "entropy", "epistemic", "abstain", "set", "ood_score", "ood")
+_OF_LABELLING = re.compile(r"review|check|label|annotat|audit|verif|sampled|inspect|judg|pending", re.I)
+_STAND_INS = ("na", "n/a", "nan", "null", "none", "?", "-", "unknown", "unlabelled", "unlabeled")
+
+
+@dataclass(frozen=True)
+class PartlyLabelled:
+    """Where `labelled` is false, the split's targets are stand-ins. `ids` are equal for copies of a row."""
+
+    split: Split
+    labelled: np.ndarray
+    ids: list[str]
+    metadata: dict[str, list[Any]] = field(default_factory=dict)
+    propensity: np.ndarray | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_partly_labelled(
+    deployed: Deployed, data: Any, columns: Columns, features: Sequence[str], propensity: str | None
+) -> PartlyLabelled:
+    reader, task, usual = deployed.reader(columns), deployed.package.task, deployed.package.columns
+    opened = reader.open(data, "input", "required")
+    if isinstance(opened, Arrays):
+        if features or propensity:
+            raise InputError("features and propensity_column work only on tables. Give a DataFrame.")
+        labels = np.array(opened.labels)
+        labelled = ~pd.isna(labels).reshape(len(labels), -1).all(1)
+        _check_enough(labelled, "The input")
+        labels[~labelled] = labels[labelled][0]
+        split = reader.read(replace(opened, labels=labels), "input", task, "required")
+        return PartlyLabelled(split, labelled, split.ids())
+
+    table, columns = opened, named_columns(opened, columns)
+    features = [table.require(name, "--features") for name in features]
+    propensity = None if propensity is None else table.require(propensity, "--propensity-column")
+    chances = None if propensity is None else _read_propensity(table, propensity)
+    found, options = _locate(table, task, columns, usual, {*usual.scores, *features, propensity})
+    labelled = np.any([[not is_blank(cell) for cell in table.cells(name)] for name in found.names], 0)
+    _check_enough(labelled, table.name)
+    known = replace(
+        table, frame=table.frame[labelled], parts=table.parts[labelled], lines=table.lines[labelled]
+    )
+    reader = replace(reader, columns=replace(columns, label=found.column))
+    try:
+        part = reader.read(known, "input", task, "required")
+    except InputError as error:
+        raise _stand_in(table, found.column, task) or error from None
+    checked, chosen = part.rows, part.rows.columns
+    split = replace(reader, columns=chosen, prefer=chosen).read(table, "input", task, "none")
+    assert checked.targets is not None
+    rows = replace(
+        split.rows,
+        targets=checked.targets[(labelled.cumsum() - 1).clip(0)],
+        groups=None
+        if chosen.group is None
+        else [as_text(cell).strip() for cell in table.cells(chosen.group)],
+        note=f"{split.rows.note}; {labelled.sum():,} labels from {listed(found.names, 3)}",
+        warnings=tuple(dict.fromkeys(split.rows.warnings + checked.warnings)),
+    )
+
+    used = {chosen.text, chosen.text_pair, chosen.group, propensity, *chosen.scores, *found.names, *options}
+    for name in set(features) & set(found.names):
+        raise InputError(f"Column {name!r} holds the labels, so leave it out of --features.")
+    names, warnings = (features, []) if features else _metadata(table, used, task.labels, labelled)
+    ids = np.array(split.ids(), dtype=object)
+    ids[labelled] = part.ids()  # Among rows that share their scores, it takes labels to tell the copies.
+    metadata = {name: table.cells(name) for name in names}
+    return PartlyLabelled(replace(split, rows=rows), labelled, ids.tolist(), metadata, chances, warnings)
+
+
+def _locate(
+    table: Table, task: Task, columns: Columns, usual: Columns, taken: Collection[str | None]
+) -> tuple[LabelColumns, list[str]]:
+    """The columns of the labels, and those of a multiple-choice question's options."""
+    label, options, found = columns.label, [], None
+    if task.options:
+        questions = find_questions(table, columns, usual)
+        label, options = questions.columns.label, questions.option_columns
+    if label is not None:
+        found = LabelColumns(label)
+    elif not task.options:
+        free = [name for name in free_columns(table, columns) if name not in taken]
+        found = locate_labels(table, free, task.labels, required=True, prefer=table.find(usual.label or ""))
+    if found is None:
+        raise no_labels(table)
+    return found, options
+
+
+def _check_enough(labelled: np.ndarray, name: str) -> None:
+    if labelled.sum() < LEAST_LABELS:
+        raise InputError(
+            f"{name} has {counted(int(labelled.sum()), 'labelled row')}. Label at least {LEAST_LABELS}, "
+            "and name the column with --label-column if it was not found."
+        )
+
+
+def _stand_in(table: Table, column: str | None, task: Task) -> InputError | None:
+    """The error for a cell that says, in place of a label, that there is none."""
+    vocabulary = Vocabulary(task.labels)
+    for row, cell in enumerate(() if column is None else table.cells(column)):
+        text = as_text(cell).strip()
+        if text.casefold() in _STAND_INS and vocabulary.lookup(text) is None:
+            return InputError(
+                f"{table.where(row)}: column {column!r} holds {text!r}, which is not one of the predictor's "
+                "labels. Leave the cell blank where a row has no label."
+            )
+    return None
+
+
+def _read_propensity(table: Table, column: str) -> np.ndarray:
+    values = read_numbers(table.cells(column), table.where, column)
+    for row in np.flatnonzero((values <= 0) | (values > 1))[:1]:
+        raise InputError(
+            f"{table.where(row)}: column {column!r} holds {values[row]:g}. Give every row's chance of getting "
+            "a label, above 0 and at most 1. Remove rows that could never get one."
+        )
+    return values
+
+
+def _metadata(
+    table: Table, used: Collection[str | None], labels: Sequence[str], labelled: np.ndarray
+) -> tuple[list[str], list[str]]:
+    """The other columns, without ids, the predictor's own outputs, and what the labelling itself left behind."""
+    outputs = {*_ADDED_BY_PREDICT, *(f"p_{label}" for label in labels)}
+    names, warnings = [], []
+    for name in table.names:
+        cells = np.array([as_text(cell).strip() for cell in table.cells(name)], dtype=object)
+        numbers_rows = is_id_name(name) and len(set(cells)) == len(cells)
+        if name in used or name.removeprefix("calibrant_") in outputs or numbers_rows:
+            continue
+        if _gives_away(name, cells, labelled):
+            warnings.append(
+                f"Column {name!r} was left out, because it looks like a record of the labelling. If it decided "
+                "which rows got labels, name it in --features."
+            )
+        else:
+            names.append(name)
+    return names, warnings
+
+
+def _gives_away(name: str, cells: np.ndarray, labelled: np.ndarray) -> bool:
+    """Whether the rows with no label are blank where some others are not, or share a value such as "unchecked"."""
+    theirs, others = set(cells[~labelled]), set(cells[labelled])
+    if len(theirs) != 1 or not others - theirs:
+        return False
+    return theirs == {""} or (
+        not theirs & others and any(map(_OF_LABELLING.search, (name, *theirs, *others)))
+    )

@@ -1,0 +1,177 @@
+"""Everything that `distill` can check before the long work: the rows, the teachers and the student."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
+from typing import Any
+
+import torch
+
+from calibrant.commands.distill.teachers import Teacher, agree_on_task, open_teachers, with_draws
+from calibrant.core.errors import InputError
+from calibrant.core.settings import check_count
+from calibrant.core.task import Task, parse_task_kind
+from calibrant.data import Columns, Table, overlap_warnings, read_label_names
+from calibrant.data.cells import counted
+from calibrant.engine.splitting import Layout, Part, lay_out
+from calibrant.models import TextInputs, huggingface
+from calibrant.models.ensemble import rows_seen
+from calibrant.models.provenance import Seen, hashes_of, read_seen, records_folder
+from calibrant.serving.deployed import LoadOptions
+from calibrant.sources.reading import Reader, Split
+from calibrant.training import finetuning
+from calibrant.training.seeds import derive
+from calibrant.training.student import Student, StudentRecipe, Syllabus
+
+log = logging.getLogger("calibrant")
+_LEAST_VOTERS = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillRequest:
+    student: Any
+    teachers: Sequence[Any]
+    unlabelled: Any
+    val: Any
+    train: Any
+    test: Any
+    recipe: StudentRecipe
+    draws: int | None
+    task: str | None
+    labels: Any
+    columns: Columns
+    loading: LoadOptions
+
+    def __post_init__(self) -> None:
+        check_count("draws", self.draws, optional=True)
+        if not isinstance(self.student, str | os.PathLike):
+            raise InputError(
+                "Give the student as a Hugging Face name or a folder, so that a run can be resumed from it."
+            )
+        if not self.teachers:
+            raise InputError("There is no teacher. Give each with --teacher; the vote needs three or more.")
+        for name in ("unlabelled", "val"):
+            if getattr(self, name) is None:
+                raise InputError(f"There are no {name} rows. Give them with --{name}.")
+        if self.train is None and self.recipe.labelled_epochs != 1:
+            raise InputError("--labelled-epochs has no effect without labelled rows. Add --train.")
+
+
+@dataclass(frozen=True)
+class School:
+    """A request whose inputs have been read and found sound. `splits` and `layout` hold the labelled rows."""
+
+    request: DistillRequest
+    student: Student
+    teachers: list[Teacher]
+    splits: dict[str, Split]
+    layout: Layout
+    notes: list[str]
+    warnings: list[str]
+
+
+def check_distill(request: DistillRequest) -> School:
+    recipe = request.recipe
+    records_folder()
+    declared = None if request.task is None else parse_task_kind(request.task)
+    names = None if request.labels is None else read_label_names(request.labels)
+    source, reader = huggingface.locate(request.student), Reader(columns=request.columns)
+    tables = _open_tables(request, reader)
+    teachers = open_teachers(request.teachers, request.loading, recipe.max_length)
+    task, teachers, warnings = agree_on_task(teachers, reader, tables["val"], names, declared)
+    if request.draws is not None:
+        teachers = with_draws(teachers, request.draws, recipe.seed)
+
+    splits = _read_splits(tables, reader, task)
+    notes = [split.rows.note for split in splits.values()]
+    warnings += [warning for split in splits.values() for warning in split.rows.warnings]
+    unlabelled = splits.pop("unlabelled")
+    roles = {name: name for name in splits}
+    # What a teacher learned from a row can pass to the student, so the teachers' rows count as the student's.
+    history = reduce(or_, (rows_seen(one.models) for one in teachers), read_seen(source))
+    layout = lay_out(task, splits, roles, Seen(history.trained), test=True, holdout=False, seed=recipe.seed)
+    if "test" not in splits:
+        notes.append(f"No test split was given, so {len(layout.parts['test']):,} rows of val serve as one.")
+        if any(teacher.predictor is not None for teacher in teachers):
+            warnings.append(
+                "The test rows came out of val. If a teacher's predictor was fitted on that file, they flatter "
+                "it and the student. Give other rows with --test."
+            )
+    for note in notes:
+        log.info(note)
+
+    keys = {name: _keys(splits[part.source], part) for name, part in layout.parts.items()}
+    unlabelled_ids = unlabelled.ids()
+    trained = hashes_of(unlabelled_ids, unlabelled.rows.groups) | hashes_of(*keys.get("train", ([], None)))
+    seen = history | Seen(trained, hashes_of(*keys["val"]))
+    for name in ("val", "test"):
+        warnings += overlap_warnings({"unlabelled": unlabelled_ids, name: keys[name][0]})
+
+    identities = [json.dumps(teacher.identity()) for teacher in teachers]
+    parts = {name: _taken(splits[part.source], part) for name, part in layout.parts.items()}
+    digest = str(derive(*sorted(identities)))
+    syllabus = Syllabus(task, texts_of(unlabelled), parts.get("train"), parts["val"], digest, seen)
+    student = Student(source, recipe, syllabus, request.loading.trust_remote_code)
+    warnings += layout.warnings + _panel_warnings(teachers, identities, recipe.rule)
+    return School(request, student, teachers, splits, layout, notes, warnings)
+
+
+def _open_tables(request: DistillRequest, reader: Reader) -> dict[str, Table]:
+    tables = {}
+    for name in ("unlabelled", "train", "val", "test"):
+        if (given := getattr(request, name)) is not None:
+            table = reader.open(given, name, "none")
+            if not isinstance(table, Table):
+                raise InputError(
+                    f"The {name} split is tensors, but distill reads text. Give a file or texts."
+                )
+            tables[name] = table
+    return tables
+
+
+def _read_splits(tables: Mapping[str, Table], reader: Reader, task: Task) -> dict[str, Split]:
+    """Unlabelled text often comes from elsewhere, so there the user's column names are only a preference."""
+    val = reader.read(tables["val"], "val", task, "required")
+    reader, splits = replace(reader, prefer=val.rows.columns), {}
+    for name, table in tables.items():
+        if name == "unlabelled":
+            splits[name] = replace(reader, columns=Columns()).read(table, name, task, "none")
+        else:
+            splits[name] = val if name == "val" else reader.read(table, name, task, "required")
+    return splits
+
+
+def texts_of(split: Split) -> TextInputs:
+    assert isinstance(split.inputs, TextInputs)
+    return split.inputs
+
+
+def _taken(split: Split, part: Part) -> finetuning.Split:
+    assert split.rows.targets is not None
+    return finetuning.Split(
+        texts_of(split).take(part.rows.tolist()), torch.tensor(split.rows.targets[part.rows])
+    )
+
+
+def _keys(split: Split, part: Part) -> tuple[list[str], list[str] | None]:
+    """The ids and groups of a part's rows."""
+    rows, groups = part.rows.tolist(), split.rows.groups
+    return texts_of(split).take(rows).ids(), None if groups is None else [groups[row] for row in rows]
+
+
+def _panel_warnings(teachers: Sequence[Teacher], identities: Sequence[str], rule: str) -> list[str]:
+    warnings = [
+        f"The teacher {teacher.name} is the same as an earlier one, so it counts twice."
+        for place, teacher in enumerate(teachers)
+        if identities[place] in identities[:place]
+    ]
+    if (count := sum(len(teacher.voices) for teacher in teachers)) < _LEAST_VOTERS and rule != "mean":
+        warnings.append(
+            f"With {counted(count, 'teacher')}, the {rule} rule is the same as the mean. Give three or more, "
+            "or take them from a saved posterior with --draws."
+        )
+    return warnings

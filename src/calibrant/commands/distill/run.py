@@ -1,0 +1,164 @@
+"""Score the teachers, train the student, recalibrate it on val, and only then look at test."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from calibrant import metrics
+from calibrant.commands.distill.costs import Effort, model_effort, teacher_efforts
+from calibrant.commands.distill.findings import ENSEMBLE, STUDENT, Entrant, assess
+from calibrant.commands.distill.panel import Calibration, Panel
+from calibrant.commands.distill.reading import School, texts_of
+from calibrant.core.encoded import Encoded, Progress
+from calibrant.core.likelihood import likelihood_of
+from calibrant.core.results import Results, header, strict
+from calibrant.core.task import Task
+from calibrant.engine.choices import choice_of
+from calibrant.engine.compare import Contest
+from calibrant.engine.fit import Deployer
+from calibrant.engine.setup import Checked, Request, encode
+from calibrant.engine.training.runs import describe_run
+from calibrant.methods.registry import REFERENCE
+from calibrant.methods.scaling.temperature import fit_temperature
+from calibrant.models import open_model
+from calibrant.serving.deployed import Deployed
+from calibrant.sources.encoding import Encoder
+from calibrant.sources.misreading import check_reading
+from calibrant.training.machine import Machine
+
+
+@dataclass
+class Graduate(Contest):
+    """The student, whose predictor bears the name of the method that calibrates it."""
+
+    def deployed(self, name: str) -> Deployed:
+        if name not in self._deployed:
+            self._deployed[name] = self.deployer.deploy(REFERENCE, self.fitted[name])
+        return self._deployed[name]
+
+
+def run_distill(
+    school: School, machine: Machine, folder: Path, progress: Progress
+) -> tuple[Results, Graduate]:
+    start, student = time.perf_counter(), school.student
+    syllabus, task = student.syllabus, student.syllabus.task
+    run = machine.processes.on_main(lambda: student.finished(folder))
+
+    panel = Panel(task, school.teachers, machine.processes, progress)
+    whole = {name: panel.score(name, texts_of(split)) for name, split in school.splits.items()}
+    doubts = [
+        doubt
+        for name, logits in whole.items()
+        for own in logits.unbind(1)
+        for doubt in check_reading(task, school.splits[name], own)
+    ]
+    parts = school.layout.parts
+    scored = {name: whole[part.source][part.rows] for name, part in parts.items()}
+    calibration = Calibration(likelihood_of(task), scored["val"], syllabus.val.targets)
+    logits = None if run else panel.score("unlabelled", syllabus.unlabelled)
+    test_texts = texts_of(school.splits[parts["test"].source]).take(parts["test"].rows.tolist())
+    efforts = teacher_efforts(school.teachers, test_texts, machine.device)
+    voices = [voice for teacher in school.teachers for voice in teacher.voices]
+    school.teachers.clear()  # Their memory goes to the student.
+    scoring_seconds = time.perf_counter() - start
+
+    if run is None:
+        assert logits is not None
+        logits = torch.cat([logits, scored["train"]]) if "train" in scored else logits
+        examine = partial(_examine, task, syllabus.val.targets)
+        run = student.learn(calibration.rescale(logits), examine, machine, folder, progress)
+    graduate = _recalibrate(school, machine, folder, progress)
+
+    effort = model_effort(graduate.setup.checked.encoder, test_texts, machine.device)
+    teachers = _teachers(voices, efforts, calibration, scored["test"])
+    entrants = {STUDENT: _student(graduate, effort, run.history.seconds)} | teachers
+    rows = {name: len(part) for name, part in parts.items()}
+    results: Results = header("distill", student.recipe.seed) | {
+        "model": student.source,
+        "task": task.kind,
+        "labels": task.labels,
+        "rule": student.recipe.rule,
+        "selected": STUDENT,
+        "rows": {"unlabelled": len(syllabus.unlabelled)} | rows,
+        "runs": [describe_run(run, selected=True)],
+        "notes": school.notes,
+        **assess(task, entrants, graduate.setup.parts["test"], student.recipe.seed),
+    }
+    cut = f"Cut to {run.facts['max_length']} tokens: {run.facts['truncated']:,} of the student's training texts."
+    fits = [graduate.fitted[STUDENT].fit.warnings, (), *calibration.warnings]
+    warnings = [
+        *doubts,
+        *school.warnings,
+        *panel.warnings,
+        *[cut] * bool(run.facts["truncated"]),
+        *_attributed(dict(zip(entrants, fits, strict=True))),
+        *graduate.deployed(STUDENT).package.policy.warnings,
+    ]
+    results["warnings"] += dict.fromkeys(warnings)
+    results["encoded_rows"] = panel.computed
+    results["seconds"] = {
+        "encode": scoring_seconds,
+        "train": run.history.seconds,
+        "total": time.perf_counter() - start,
+    }
+    return strict(results), graduate
+
+
+def _examine(task: Task, targets: Tensor, logits: Tensor) -> dict[str, float]:
+    """The NLL on val at the best temperature, since the student will be recalibrated."""
+    likelihood = likelihood_of(task)
+    prediction = fit_temperature(likelihood, logits, targets)[0].predict(Encoded(logits))
+    return {
+        "loss": likelihood.nll(prediction, targets).mean().item(),
+        "accuracy": metrics.correct(task, prediction, targets).double().mean().item(),
+    }
+
+
+def _recalibrate(school: School, machine: Machine, folder: Path, progress: Progress) -> Graduate:
+    """Open the student as it was saved, and fit a temperature to it as `fit` would."""
+    loading, layout = school.request.loading, school.layout
+    request = Request(
+        model=folder, val=school.request.val, seed=school.request.recipe.seed, processes=machine.processes
+    )
+    model = open_model(folder, device=loading.device, trust_remote_code=loading.trust_remote_code)
+    splits = {name: split for name, split in school.splits.items() if name != "train"}
+    layout = replace(layout, parts={name: part for name, part in layout.parts.items() if name != "train"})
+    encoder = Encoder(school.student.syllabus.task, (model,))
+    setup = encode(Checked(request, encoder, splits, layout), progress)
+    return Graduate(setup, Deployer(setup), {STUDENT: choice_of(REFERENCE).fit(setup.problem)})
+
+
+def _student(graduate: Graduate, effort: Effort, fit_seconds: float) -> Entrant:
+    temperature = graduate.fitted[STUDENT].fit.diagnostics["temperature"]
+    return Entrant(
+        graduate.prediction(STUDENT, "test"),
+        *effort,
+        temperature,
+        None,
+        fit_seconds,
+        graduate.thresholds(STUDENT),
+    )
+
+
+def _teachers(
+    voices: list[str], efforts: list[Effort], calibration: Calibration, logits: Tensor
+) -> dict[str, Entrant]:
+    """The ensemble, and then each teacher."""
+    names = [ENSEMBLE, *(f"teacher-{number + 1}" for number in range(len(voices)))]
+    temperatures = [1 / one.sharpness for one in (calibration.ensemble, *calibration.teachers)]
+    parts = zip(names, calibration.predictions(logits), efforts, temperatures, [None, *voices], strict=True)
+    return {
+        name: Entrant(prediction, *effort, temperature, source)
+        for name, prediction, effort, temperature, source in parts
+    }
+
+
+def _attributed(warnings: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Each warning once, after the names of the models that it is about."""
+    for text in dict.fromkeys(text for own in warnings.values() for text in own):
+        yield f"{', '.join(name for name, own in warnings.items() if text in own)}: {text}"

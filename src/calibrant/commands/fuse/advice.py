@@ -1,0 +1,87 @@
+"""The advice of `fuse`: how far to trust the cheap source, what to buy next, and for which rows."""
+
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from calibrant import metrics
+from calibrant.commands.fuse.findings import budget_statement, trust_statement
+from calibrant.core.results import Results
+from calibrant.core.task import Task
+from calibrant.methods.fusion.budget import Forecast
+from calibrant.methods.fusion.classifier import Classifier, class_indicators
+from calibrant.methods.fusion.fitting import GOLD_ONLY, Fusion
+from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.queries import next_rows
+from calibrant.methods.fusion.trust import assess_trust
+from calibrant.sources.features.reading import FuseRequest
+from calibrant.sources.frames import label_names
+from calibrant.sources.reading import Split
+
+_LISTED = 100
+
+
+def advise(
+    request: FuseRequest,
+    task: Task,
+    fusion: Fusion,
+    items: Tensor,
+    cheap: Split,
+    fused: Classifier,
+    saved: Classifier,
+) -> Results:
+    """`items` numbers the gold rows and then the cheap ones. No test row plays a part."""
+    rows = fusion.rows
+    trust = asdict(assess_trust(rows, items, fusion.fit(GOLD_ONLY), request.seed))
+    trust["informative"] = fusion.informative
+    return {
+        "trust": trust | {"statement": trust_statement(trust)},
+        "plan": _plan(request, rows, fused),
+        "label_next": _label_next(task, rows, items, cheap, fused, saved, request.seed),
+    }
+
+
+def _plan(request: FuseRequest, rows: Labelled, fused: Classifier) -> Results:
+    """The default budget is what the labels in hand cost."""
+    gold_cost, cheap_cost = float(request.gold_cost), float(request.cheap_cost)
+    spent = int(rows.gold.sum()) * gold_cost + int((~rows.gold).sum()) * cheap_cost
+    budget = spent if request.budget is None else float(request.budget)
+    mixes = Forecast(fused.posterior, rows, request.seed).mixes(budget, gold_cost, cheap_cost)
+    best = max(mixes, key=lambda mix: (mix.gain, mix.gold))
+    plan = {"gold_cost": gold_cost, "cheap_cost": cheap_cost, "budget": budget}
+    found = plan | {"best": asdict(best), "mixes": [asdict(mix) for mix in mixes]}
+    return found | {"statement": budget_statement(found)}
+
+
+def _label_next(
+    task: Task, rows: Labelled, items: Tensor, cheap: Split, fused: Classifier, saved: Classifier, seed: int
+) -> list[Results]:
+    """Distinct cheap rows that have no gold label. `row` counts the cheap file's rows of data from 1."""
+    held = int(rows.gold.sum())
+    first = torch.from_numpy(np.unique(items.numpy(), return_index=True)[1])
+    if not len(candidates := first[first >= held]):
+        return []
+    places, values = next_rows(fused.posterior, rows.x[candidates], _LISTED, seed)
+    chosen, texts = candidates[places], cheap.rows.texts
+    prediction = saved.predict(rows.x[chosen])
+    found = zip(
+        (chosen - held).tolist(),
+        label_names(task, class_indicators(rows.y[chosen]).argmax(1)),
+        label_names(task, metrics.predicted(task, prediction)),
+        metrics.confidence(task, prediction).tolist(),
+        values.tolist(),
+        strict=True,
+    )
+    return [
+        {
+            "row": row + 1,
+            "text": None if texts is None else texts[row],
+            "cheap_label": label,
+            "prediction": answer,
+            "confidence": confidence,
+            "value": value,
+        }
+        for row, label, answer, confidence, value in found
+    ]

@@ -1,0 +1,200 @@
+"""The emotion study: compare the methods on GoEmotions and EmoInt, with our defaults and with its settings."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from calibrant.commands.study_emotions.published import (
+    DROPOUT_PASSES,
+    ECE_BINS,
+    published_laplace,
+    published_sghmc,
+    published_table,
+)
+from calibrant.core.encoded import Encoded, Progress
+from calibrant.core.errors import InputError, NotApplicable
+from calibrant.core.method import Predictor, Problem
+from calibrant.core.prediction import Prediction
+from calibrant.core.results import Results, strict
+from calibrant.data import public, read_label_names
+from calibrant.data.cells import fold
+from calibrant.decisions import Targets, fit_thresholds
+from calibrant.engine.choices import choose_methods
+from calibrant.engine.compare import Contest, run_compare
+from calibrant.engine.setup import Request
+from calibrant.models import TextInputs, cache
+from calibrant.scoring.judge import Judge
+from calibrant.training.seeds import generator
+
+COMMAND = "study emotions"
+CPU_DROPOUT_ROWS = 500
+RECIPES: dict[str, dict[str, Any]] = {
+    "accelerator": {"model": "openai-community/gpt2", "epochs": 10, "learning_rate": 1e-4, "batch_size": 64},
+    "cpu": {
+        "model": "distilbert/distilgpt2",
+        "epochs": 1,
+        "learning_rate": 2e-4,
+        "batch_size": 32,
+        "micro_batch": 32,
+        "freeze_embeddings": True,
+    },
+}
+"""The arguments of `finetune`: the study's, and what a CPU can do in about an hour."""
+
+_METHODS = "map,temperature,laplace,mc-dropout,sghmc,quadratic,vector,stack"
+_SPLITS, _THRESHOLDS = ("test", "emoint"), "frequency"
+_ROWS_A_SHARD = 100
+
+
+@dataclass(frozen=True)
+class StudyData:
+    goemotions: Path
+    emoint: list[Path]
+    warnings: list[str]
+
+
+def fetch_study_data() -> StudyData:
+    root, warnings = public.fetch([public.GOEMOTIONS, public.EMOINT])
+    emoint = [root / public.EMOINT.name / name for name in public.EMOINT.files]
+    return StudyData(root / public.GOEMOTIONS.name, emoint, warnings)
+
+
+def study_request(model: Any, data: StudyData, **options: Any) -> Request:
+    folder = data.goemotions
+    return Request(
+        model=model,
+        train=folder / "train.tsv",
+        val=folder / "dev.tsv",
+        test=folder / "test.tsv",
+        shift={"emoint": data.emoint},
+        label_map=folder / "ekman_mapping.json",
+        labels=folder / "emotions.txt",
+        task="multilabel",
+        targets=Targets(thresholds=_THRESHOLDS),
+        **options,
+    )
+
+
+def check_emotion_model(request: Request) -> None:
+    """The files give labels by index, so a model that names others would be scored on the wrong ones."""
+    wanted, model = read_label_names(request.labels), request.open_models()[0]
+    model.inspect(TextInputs(["This is a short text."]))
+    named = model.label_names is not None and not all(name.isdigit() for name in model.label_names)
+    if model.outputs != len(wanted) or (named and list(map(fold, model.label_names or ())) != list(wanted)):
+        raise InputError(
+            f"{model.name} does not predict GoEmotions' {len(wanted)} labels in the order of {request.labels}. "
+            "Give a model that does, or fine-tune this one with --backbone."
+        )
+
+
+def run_study(
+    request: Request, data: StudyData, dropout_rows: int | None, progress: Progress
+) -> tuple[Results, Contest]:
+    """`dropout_rows` limits the passes through the whole model to so many test rows. None is all of both splits."""
+    start = time.perf_counter()
+    choices = choose_methods(_METHODS, None, None, has_members=False)
+    results, contest = run_compare(request, choices, progress, select=None, keep_predictions=False)
+    methods, bench = results["methods"], _Bench(contest)
+    for name in contest.fitted:
+        for split, judge in bench.judges.items():
+            _add_ece(methods[name], judge, contest.prediction(name, split))
+        methods[name]["relative_time"] = methods[name]["predict_seconds"] / methods["map"]["predict_seconds"]
+    settings = {name: methods[name] for name in ("map", "temperature")}
+    for name, fit in (("laplace", published_laplace), ("sghmc", published_sghmc)):
+        if name in contest.fitted:
+            settings[name] = bench.entry_of(fit, methods["map"]["predict_seconds"])
+    results |= {"command": COMMAND, "warnings": data.warnings + results["warnings"]}
+    results["study"] = {"published": published_table(), "published_settings": settings}
+    try:
+        results["study"]["dropout"] = bench.full_dropout(dropout_rows, progress)
+    except NotApplicable as reason:
+        results["warnings"].append(f"mc-dropout-full was skipped. {reason}")
+    results["seconds"]["total"] = time.perf_counter() - start
+    return strict(results), contest
+
+
+def _add_ece(entry: Results, judge: Judge, prediction: Prediction) -> None:
+    entry["metrics"][judge.name]["ece_25"] = judge.scorer.binned_ece(judge.pooled(prediction), ECE_BINS)
+
+
+class _Bench:
+    """Scores what takes no part in the selection, on the comparison's own encoded rows."""
+
+    def __init__(self, contest: Contest) -> None:
+        self._contest, self._setup, self._problem = contest, contest.setup, contest.setup.problem
+        self._task = contest.setup.checked.encoder.task
+        self.judges = {split: self._judge(split, contest.setup.parts[split]) for split in _SPLITS}
+
+    def _judge(self, split: str, rows: Encoded) -> Judge:
+        baseline, coarse = (
+            self._problem.likelihood.point(rows.logits),
+            self._setup.checked.splits[split].rows.coarse,
+        )
+        return Judge(split, self._task, rows, baseline, coarse, self._problem.seed)
+
+    def _thresholds(self, on_val: Prediction) -> Tensor | None:
+        return fit_thresholds(self._task, on_val, self._problem.val.y, _THRESHOLDS)
+
+    def entry_of(self, fit: Callable[[Problem], Predictor], map_seconds: float) -> Results:
+        predictor, entry = fit(self._problem), Results()
+        thresholds = self._thresholds(predictor.predict(self._problem.val))
+        for split, judge in self.judges.items():
+            start = time.perf_counter()
+            prediction = predictor.predict(judge.rows)
+            if split == "test":
+                seconds = time.perf_counter() - start + self._setup.costs[split].seconds
+                entry |= {"predict_seconds": seconds, "relative_time": seconds / map_seconds}
+            judge.record(entry, prediction, tuned=thresholds)
+            _add_ece(entry, judge, prediction)
+        return entry
+
+    def full_dropout(self, limit: int | None, progress: Progress) -> Results:
+        """The same passes averaged as probabilities and, as the study does, as logits. Neither is tuned on val."""
+        judges, likelihood = self.judges, self._problem.likelihood
+        if limit is not None:
+            test = judges["test"].rows
+            chosen = torch.from_numpy(generator("dropout rows").permutation(len(test))[:limit]).sort().values
+            judges = {"test": self._judge("test", test.take(chosen))}
+        thresholds = self._thresholds(self._contest.prediction("map", "val"))
+        entries: dict[str, Results] = {"map": {}, "probabilities": {}, "logits": {}}
+        for split, judge in judges.items():
+            draws, noisy, plain = self._passes(judge.rows, progress)
+            predictions = (
+                likelihood.point(judge.rows.logits),
+                likelihood.mixture(draws),
+                likelihood.point(draws.mean(0)),
+            )
+            for (name, entry), prediction in zip(entries.items(), predictions, strict=True):
+                judge.record(entry, prediction, tuned=thresholds)
+                _add_ece(entry, judge, prediction)
+                if split == "test":
+                    seconds = plain if name == "map" else noisy
+                    entry |= {"predict_seconds": seconds, "relative_time": seconds / plain}
+        return {"rows": len(judges["test"].rows), "passes": DROPOUT_PASSES, "methods": entries}
+
+    def _passes(self, rows: Encoded, progress: Progress) -> tuple[Tensor, float, float]:
+        """The draws, their seconds, and the seconds of a plain pass beside them. Shards are cached, to resume."""
+        model, seed = self._setup.checked.encoder.models[0], self._problem.seed
+        assert isinstance(rows.inputs, TextInputs)
+        shards, seconds = [], torch.zeros(2, dtype=torch.float64)
+        for first in range(0, len(rows), _ROWS_A_SHARD):
+            progress("mc-dropout-full", first, len(rows))
+            inputs = rows.inputs.take(range(first, min(first + _ROWS_A_SHARD, len(rows))))
+            path = cache.shard_path([model.settings, "dropout", DROPOUT_PASSES, seed], inputs.digest())
+            parts = {
+                "draws": torch.empty(DROPOUT_PASSES, len(inputs), model.outputs),
+                "plain": torch.empty(1),
+            }
+            if (cost := cache.read_shard(path, parts)) is None:
+                parts["plain"][0] = model.encode(inputs, layers=(), cache=False).seconds
+                start = time.perf_counter()
+                parts["draws"][:] = model.dropout_logits(inputs, DROPOUT_PASSES, seed)
+                cache.write_shard(path, parts, cost := cache.Cost(time.perf_counter() - start, 0))
+            shards.append(parts["draws"])
+            seconds += torch.tensor([cost.seconds, parts["plain"].item()])
+        return torch.cat(shards, 1), seconds[0].item(), seconds[1].item()

@@ -1,0 +1,140 @@
+"""`tune`: search a target's settings, and describe the front of loss against cost."""
+
+import json
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from optuna.trial import FrozenTrial
+
+from calibrant.commands.tune.spaces import Wishes
+from calibrant.commands.tune.targets import TRAINING, Target
+from calibrant.commands.tune.trials import CONFIG, MODEL, search
+from calibrant.core.encoded import Progress
+from calibrant.core.files import atomic
+from calibrant.core.results import Results, header, strict
+from calibrant.data.cells import counted
+from calibrant.search.carbs import CHEAP_QUANTILE, RANDOM_RUNS
+from calibrant.search.front import Group, Run, find_front, front_line
+from calibrant.search.sampler import COST
+from calibrant.search.space import Dimension, parse_space
+
+_LEAST_SPAN = 2  # the ratio of costs below which a front may be only timing noise
+
+
+def run_tune(
+    target: Target,
+    wishes: Wishes,
+    count: int,
+    max_cost: float | None,
+    seed: int,
+    folder: Path,
+    progress: Progress,
+) -> Results:
+    start = time.perf_counter()
+    ranges, ended = search(target, wishes, count, max_cost, seed, folder, progress)
+    space = parse_space(ranges)
+    trials = [_describe(trial, space, wishes) for trial in ended]
+    scored = [trial for trial in trials if trial["status"] == "ok"]
+    runs = [Run(tuple(t["settings"][name] for name in space), -t["value"], t["cost"]) for t in scored]
+    examples = {run.point: trial for run, trial in zip(runs, scored, strict=True)}
+
+    def described(groups: list[Group]) -> list[Results]:
+        return [
+            {"cost": group.cost, "value": -group.output, "runs": len(group.runs)}
+            | {key: examples[group.point][key] for key in ("settings", "sizes")}
+            for group in groups
+        ]
+
+    front = described(find_front(runs))
+    best = ([point for point in front if max_cost is None or point["cost"] <= max_cost] or front[:1])[-1]
+    results: Results = header("tune", seed) | {
+        "model": target.model,
+        "target": target.name,
+        "metric": target.metric,
+        "cost_unit": target.unit,
+        "max_cost": max_cost,
+        "space": ranges | wishes.fixed,
+        "trials": trials,
+        "front": front,
+        "best": best,
+        "untuned": None if target.untuned is None else target.untuned.value,
+        # The very cheapest trials are on the front however badly they are set, so the lines leave them out.
+        "scaling": _scaling(space, described(find_front(runs, CHEAP_QUANTILE))),
+        "notes": list(target.notes),
+    }
+    if target.name in TRAINING:
+        kept = min(scored, key=lambda trial: trial["value"])
+        results["notes"].append(
+            f"The folder {MODEL} holds the model of trial {kept['number']}, the best single run."
+        )
+    else:
+        results["config"] = {f"{target.name}-tuned": {"method": target.name} | best["settings"]}
+        with atomic(folder / CONFIG) as temporary:
+            temporary.write_text(json.dumps(results["config"], indent=1) + "\n", encoding="utf-8")
+    results["verdict"] = _verdict(results)
+    results["warnings"] = target.warnings + _warnings(results, space)
+    results["seconds"] = {"search": time.perf_counter() - start}
+    return strict(results)
+
+
+def _describe(trial: FrozenTrial, space: dict[str, Dimension], wishes: Wishes) -> Results:
+    return {
+        "number": trial.number,
+        "status": "failed" if trial.value is None else "ok",
+        "reason": trial.user_attrs.get("reason") if trial.value is None else None,
+        "cost": trial.user_attrs.get(COST),
+        "value": trial.value,
+        "settings": {name: trial.params[name] for name in space} | wishes.fixed,
+        "sizes": trial.user_attrs.get("sizes", {}),
+    }
+
+
+def _scaling(space: dict[str, Dimension], front: list[Results]) -> Results:
+    """For each setting and size, its line on log₁₀ cost. There are none if the front is too short."""
+    costs = [point["cost"] for point in front]
+    if costs[-1] < _LEAST_SPAN * costs[0]:
+        return {}
+    columns = {name: ("log", np.log10([p["sizes"][name] for p in front])) for name in front[0]["sizes"]} | {
+        name: (one.kind, replace(one, scale=1).coordinate([p["settings"][name] for p in front]))
+        for name, one in space.items()
+    }
+    return {
+        name: {"kind": kind, "points": len(front), "low": None, "high": None} | law
+        for name, (kind, coordinates) in columns.items()
+        if (law := front_line(costs, coordinates)) is not None
+    }
+
+
+def _verdict(results: Results) -> str:
+    best, count = results["best"], len(results["trials"])
+    untuned = "" if results["untuned"] is None else f", against {results['untuned']:.4f} untuned"
+    capped = " within the cap" * (best != results["front"][-1])
+    return (
+        f"After {counted(count, 'trial')} of {results['target']}, the best {results['metric']} on val{capped} is "
+        f"{best['value']:.4f}{untuned}, at a cost of {best['cost']:.3g} {results['cost_unit']}."
+    )
+
+
+def _warnings(results: Results, space: dict[str, Dimension]) -> list[str]:
+    best, trials, cap, warnings = results["best"], results["trials"], results["max_cost"], []
+    if failed := [trial for trial in trials if trial["status"] == "failed"]:
+        warnings.append(
+            f"{len(failed)} of {len(trials)} trials failed. The last said: {failed[-1]['reason']}"
+        )
+    if len(trials) - len(failed) <= RANDOM_RUNS:
+        warnings.append(f"The first {RANDOM_RUNS} successful trials are random. Raise --trials to go on.")
+    if results["untuned"] is not None and results["untuned"] <= best["value"]:
+        warnings.append(
+            "No trial beat the untuned method. Keep its own settings, or raise --trials to go on."
+        )
+    if cap is not None and best["cost"] > cap:
+        warnings.append(
+            f"Every trial cost over {cap:g} {results['cost_unit']}. Start lower, or raise --max-cost."
+        )
+    if topped := [name for name, one in space.items() if best["settings"][name] >= one.high]:
+        warnings.append(
+            f"The best settings are at the upper bound of {', '.join(topped)}, which --space can raise."
+        )
+    return warnings

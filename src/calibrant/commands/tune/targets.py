@@ -1,0 +1,209 @@
+"""What `tune` can tune: a method's settings, fine-tuning and pre-training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from calibrant.commands.tune import spaces
+from calibrant.commands.tune.spaces import Ranges, Settings, Wishes
+from calibrant.core.encoded import Progress
+from calibrant.core.errors import InputError, NotApplicable
+from calibrant.core.method import SharedWork
+from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.engine.choices import Choice
+from calibrant.engine.setup import Request, Setup, check, encode
+from calibrant.engine.training.finetune import FinetuneRequest, check_finetune, run_finetune
+from calibrant.engine.training.pretrain import check_pretrain, run_pretrain
+from calibrant.methods.crossfit import cross_fit
+from calibrant.methods.registry import Entry
+from calibrant.models.inputs import hash_tensors
+from calibrant.training.finetuning import Recipe
+from calibrant.training.machine import find_machine
+from calibrant.training.presets import PRESETS, Preset
+from calibrant.training.seeds import derive
+
+TRAINING = ("finetune", "pretrain")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A loss on val, what it cost, and any `sizes` that follow from the settings."""
+
+    value: float
+    cost: float
+    sizes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Target:
+    """`run` takes all the settings, a seed and a folder. A search resumes only with the same `identity`."""
+
+    name: str
+    model: str | None
+    metric: str
+    unit: str
+    ranges: Ranges
+    run: Callable[[Settings, int, Path], Outcome]
+    identity: dict[str, Any]
+    untuned: Outcome | None = None
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Progress) -> Target:
+    """A trial is a cross-fit on the cached pass of the model."""
+    untuned: Any = entry.build(wishes.fixed)
+    names = [setting.name for setting in fields(untuned)]
+    if not names:
+        raise InputError(f"{entry.name} has no settings to tune. Fit it with compare.")
+    wishes.check_names(entry.name, names)
+
+    def ranges(diagnostics: Settings) -> Ranges:
+        return spaces.resolve(entry.name, wishes, *spaces.method_ranges(untuned, diagnostics), entry.build)
+
+    ranges({})
+    # With no test file, `compare` takes its test rows from val. The same rows are left out here.
+    choice = Choice(entry, untuned)
+    checked = check(request.serving([choice]), needs_test=True)
+    if obstacle := choice.obstacle(checked.encoder):
+        raise NotApplicable(f"{entry.name} does not apply here. {obstacle}")
+    setup = encode(checked, progress)
+    problem, model = setup.problem, checked.encoder.model
+
+    def fit(settings: Settings, seed: int) -> tuple[Outcome, Settings]:
+        # Nothing is shared between trials, so each pays for all of its own work.
+        fitted = cross_fit(entry.build(settings), replace(problem, seed=seed, shared=SharedWork()))
+        losses = problem.likelihood.nll(fitted.out_of_fold, problem.val.y)
+        return Outcome(losses.mean().item(), fitted.seconds), fitted.fit.diagnostics
+
+    before: Outcome | None
+    try:
+        before, diagnostics = fit(wishes.fixed, request.seed)  # it also pays for what is loaded on first use
+    except NotApplicable:  # It may yet apply with other settings, as mc-dropout does with a rate.
+        before, diagnostics = None, {}
+    return Target(
+        name=entry.name,
+        model=None if model is None else model.name,
+        metric="out-of-fold NLL",
+        unit="seconds",
+        ranges=ranges(diagnostics),
+        run=lambda settings, seed, folder: fit(settings, seed)[0],
+        identity=_identity(setup),
+        untuned=before,
+        notes=[
+            *(split.rows.note for split in checked.splits.values()),
+            f"Trials were scored on {len(problem.val):,} val rows. The other {len(setup.parts['test']):,} played no "
+            f"part: they are the test rows of compare with --seed {request.seed} and no --test.",
+        ],
+        warnings=setup.warnings,
+    )
+
+
+def _identity(setup: Setup) -> dict[str, Any]:
+    checked, model = setup.checked, setup.checked.encoder.model
+    identity: dict[str, Any] = {
+        "weights_hash": model and [model.fingerprint, model.max_length],
+        "adapter_hash": model and model.adapter and model.adapter.fingerprints[1],
+        "scores": checked.request.scores,
+        "unlabelled_rows_hash": None if checked.unlabelled is None else derive(*checked.unlabelled.ids()),
+        "train_rows_hash": None,
+    }
+    for name, split in checked.splits.items():
+        identity[f"{name}_rows_hash"] = derive(*split.ids(), hash_tensors([torch.tensor(split.rows.targets)]))
+    return identity | {"folds_hash": hash_tensors([setup.problem.folds])}
+
+
+def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Target:
+    """A trial costs the seconds of its training steps, without loading, validating or saving."""
+    wishes.check_names("finetune", [setting.name for setting in fields(Recipe) if setting.name != "seed"])
+
+    def recipe(settings: Settings) -> Recipe:
+        given: Settings = {"max_length": request.max_length} | settings
+        return Recipe(**given)
+
+    base = recipe(wishes.fixed)
+    ranges = spaces.resolve("finetune", wishes, *spaces.finetune_ranges(base), recipe)
+    machine = find_machine(request.device)
+    reading = ("model", "train", "val", "task", "labels", "columns", "trust_remote_code")
+    course = check_finetune(
+        FinetuneRequest(recipe=base, **{name: getattr(request, name) for name in reading})
+    )
+    lesson = course.lesson
+
+    def run(settings: Settings, seed: int, folder: Path) -> Outcome:
+        own = replace(course.request, recipe=recipe(settings | {"seed": seed}))
+        results = run_finetune(replace(course, request=own), machine, folder, progress)
+        return Outcome(results["runs"][0]["kept"]["loss"], results["seconds"]["train"])
+
+    return Target(
+        name="finetune",
+        model=lesson.source,
+        metric="standardised squared error" if lesson.task.kind == "regression" else "NLL",
+        unit="seconds",
+        ranges=ranges,
+        run=run,
+        identity={
+            "model": lesson.source,
+            "train_rows_hash": lesson.train.digest(),
+            "val_rows_hash": lesson.val.digest(),
+            "max_length": request.max_length,
+        },
+        notes=course.notes,
+        warnings=course.warnings,
+    )
+
+
+def pretrain_target(
+    preset: Any, corpus: Any, wishes: Wishes, text_column: str | None, device: str | None, progress: Progress
+) -> Target:
+    """A trial costs 6 · parameters · tokens FLOPs (Kaplan et al. 2020), with the embeddings counted."""
+    name = "tiny" if preset is None else str(preset)
+    check_choice("preset", name, PRESETS)
+    if not isinstance(corpus, str | Path):
+        raise InputError("To tune pretrain, give the corpus as --train: a file, a folder or a pattern.")
+    wishes.check_names("pretrain", [setting.name for setting in fields(Preset)])
+
+    def sized(settings: Settings) -> Preset:
+        chosen = _changed(PRESETS[name], settings)
+        if chosen.width % chosen.heads:
+            raise InputError(f"width is {chosen.width}. Give a multiple of the {chosen.heads} heads.")
+        return chosen
+
+    known = spaces.pretrain_ranges(_changed(PRESETS[name], wishes.fixed))
+    ranges = spaces.resolve("pretrain", wishes, *known, sized)
+    machine = find_machine(device)
+    plan = check_pretrain(corpus, name, {}, text_column=text_column)
+    if not plan.corpus.files:
+        raise InputError(
+            "A stream would give each trial other validation text. Save a part of it to files, and give those."
+        )
+
+    def run(settings: Settings, seed: int, folder: Path) -> Outcome:
+        chosen = sized(settings)
+        own = replace(plan, preset=chosen, seed=seed, eval_every=chosen.tokens)  # so, only at the end
+        results = run_pretrain(own, machine, folder, progress)
+        parameters, tokens = (results["runs"][0][key] for key in ("parameters", "tokens"))
+        return Outcome(results["val_loss"], 6.0 * parameters * tokens, {"parameters": parameters})
+
+    return Target(
+        name="pretrain",
+        model=name,
+        metric="loss",
+        unit="FLOPs",
+        ranges=ranges,
+        run=run,
+        identity={"preset": name, "corpus_files_hash": plan.corpus.identity()},
+        warnings=list(plan.corpus.warnings),
+    )
+
+
+def _changed(preset: Preset, settings: Settings) -> Preset:
+    for name, value in settings.items():
+        if name == "learning_rate":
+            check_number(name, value, below=1)
+        elif not (name == "tokenizer" and isinstance(value, str)):
+            check_count(name, value)
+    return replace(preset, **settings)

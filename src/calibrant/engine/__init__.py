@@ -1,0 +1,1 @@
+"""Split, encode, fit, select, certify and score, for every kind of model."""

@@ -1,0 +1,114 @@
+"""Which methods a user asked for, and which of them apply."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from calibrant.core.encoded import Inputs
+from calibrant.core.errors import InputError, NotApplicable
+from calibrant.core.method import Method, Problem
+from calibrant.data.objects import load_json
+from calibrant.methods.absent import Sparing
+from calibrant.methods.crossfit import CrossFit, cross_fit
+from calibrant.methods.registry import BASELINE, ENTRIES, REFERENCE, Entry, entry_named, entry_of
+from calibrant.models import Model
+from calibrant.models.adapter_files import merged_adapter
+from calibrant.sources.encoding import Encoder
+
+_SAMPLE_ROWS = 8
+
+
+@dataclass(frozen=True)
+class Choice:
+    entry: Entry
+    method: Method
+
+    def fit(self, problem: Problem) -> CrossFit:
+        sparing = Sparing(self.method, self.entry.keeps_predictions)
+        return cross_fit(self.method if self.entry.name == BASELINE else sparing, problem)
+
+    def obstacle(self, encoder: Encoder, rows: Inputs | None = None) -> str | None:
+        """Why this method cannot run here, if that is known before any work. With `rows`, it is asked too."""
+        entry, model = self.entry, encoder.model
+        if encoder.task.kind not in entry.tasks:
+            return f"Only for {' and '.join(entry.tasks)} tasks."
+        if model is None:
+            return None if entry.needs == "logits" else "It needs a model, not only scores."
+        if entry.needs == "features" and model.head is None:
+            return model.head_problem
+        if entry.needs == "layers" and not model.layer_names and model.head is None:
+            return "No hidden layer of the model was found. Name its blocks with layers=."
+        if entry.needs == "adapter" and model.adapter is None:
+            return _no_adapter(model)
+        try:
+            if rows is not None:
+                self.method.check(encoder, rows.take(range(min(len(rows), _SAMPLE_ROWS))))
+        except NotApplicable as reason:
+            return str(reason)
+        return None
+
+
+def _no_adapter(model: Model) -> str:
+    if merged_adapter(model.source) is not None:
+        return f"It needs the model's adapter unmerged. Add --adapter {model.source}."
+    return (
+        "It needs a LoRA adapter. Give one with --adapter, or a PeftModel with one active, unmerged adapter; "
+        "`finetune --lora` trains one."
+    )
+
+
+def choice_of(method: Any) -> Choice:
+    """From a name, a method, or settings such as {"method": "laplace", "curvature": "diagonal"}."""
+    if isinstance(method, str):
+        method = {"method": method}
+    if not isinstance(method, Mapping):
+        return Choice(entry_of(method), method)
+    entry = entry_named(str(method.get("method")).strip().lower())
+    return Choice(entry, entry.build({key: value for key, value in method.items() if key != "method"}))
+
+
+def choose_methods(methods: Any, config: Any, select: str | None, *, has_members: bool) -> dict[str, Choice]:
+    """Methods by label. `map` is always among them, since differences are taken from it."""
+    if methods is None and config is None:
+        methods = [name for name, entry in ENTRIES.items() if entry.default]
+    chosen = _labelled([BASELINE]) | _labelled(methods or []) | _labelled(_read_config(config))
+    implied = [select] if select is not None and select not in chosen else []
+    if has_members and not any(choice.entry.name == "deep-ensemble" for choice in chosen.values()):
+        implied.append("deep-ensemble")
+    return chosen | {name: choice_of(entry_named(name).name) for name in implied}
+
+
+def _labelled(methods: Any) -> dict[str, Choice]:
+    if isinstance(methods, str):
+        methods = [name.strip().lower() for name in methods.split(",") if name.strip()]
+    if not isinstance(methods, Mapping):
+        listed = list(methods) if isinstance(methods, Iterable) else [methods]
+        choices = [choice_of(one) for item in listed for one in (ENTRIES if item == "all" else [item])]
+        chosen = {choice.entry.name: choice for choice in choices}
+        for choice in choices:
+            if chosen[choice.entry.name] != choice:
+                raise InputError(
+                    f"{choice.entry.name} is given twice. Label each, as in {{'label': method}}."
+                )
+        return chosen
+    chosen = {
+        str(label): choice_of({"method": label} | dict(value) if isinstance(value, Mapping) else value)
+        for label, value in methods.items()
+    }
+    for label in (BASELINE, REFERENCE):
+        if label in chosen and chosen[label].entry.name != label:
+            raise InputError(f"The label {label!r} is kept for the method of that name. Choose another.")
+    return chosen
+
+
+def _read_config(config: Any) -> Any:
+    if not isinstance(config, str | os.PathLike):
+        return config or []
+    settings = load_json(Path(config).expanduser())
+    if not isinstance(settings, dict | list):
+        raise InputError(
+            f'{config} must map labels to settings, as in {{"laplace": {{"curvature": "diagonal"}}}}.'
+        )
+    return settings

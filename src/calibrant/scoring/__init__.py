@@ -1,0 +1,1 @@
+"""Methods by splits, with intervals, the choice among them and the verdict."""

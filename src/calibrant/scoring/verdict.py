@@ -1,0 +1,168 @@
+"""The findings in plain words."""
+
+from scipy import stats
+
+from calibrant.core.results import Results
+from calibrant.decisions.certify import percent
+from calibrant.methods.registry import BASELINE
+
+_TIE = 5e-5  # less than the last digit that is shown
+_SURPRISE = 0.01  # a shortfall is beyond chance if it is rarer than this
+
+
+def _nll(results: Results, method: str, split: str) -> float:
+    return results["methods"][method]["metrics"][split]["nll"]["value"]
+
+
+def _change(results: Results) -> str:
+    """What the selected method does to test NLL, and to the calibration error or the interval coverage."""
+    selected = results["selected"]
+    before, after = (results["methods"][name]["metrics"]["test"] for name in (BASELINE, selected))
+    key, name = ("ece", "calibration error") if "ece" in after else ("coverage_90", "90% interval coverage")
+    if selected == BASELINE:
+        return f"test NLL is {after['nll']['value']:.4f} and {name} {after[key]['value']:.1%}"
+    difference = results["methods"][selected]["versus_map"]["test"]["nll"]
+    noise = (
+        " (within noise)" if difference["low"] is None or difference["low"] <= 0 <= difference["high"] else ""
+    )
+    return (
+        f"test NLL goes from {before['nll']['value']:.4f} to {after['nll']['value']:.4f}{noise} "
+        f"and {name} from {before[key]['value']:.1%} to {after[key]['value']:.1%}"
+    )
+
+
+def _base_rate_nll(results: Results, split: str) -> float | None:
+    """None with no labels, or with only one: then the guess is perfect, but only in hindsight."""
+    guess = results["splits"][split].get("base_rate_nll")
+    return None if guess is None or abs(guess) < 1e-9 else guess
+
+
+def _versus_guess(results: Results, method: str, split: str) -> str | None:
+    """How a method fares against the base rates, unless it is better. It is "worse" only beyond noise."""
+    guess, nll = _base_rate_nll(results, split), results["methods"][method]["metrics"][split]["nll"]
+    if guess is None or nll["value"] < guess - _TIE:
+        return None
+    return "worse" if nll["low"] is not None and nll["low"] > guess + _TIE else "no better"
+
+
+def _ending(results: Results) -> str:
+    outcome = _versus_guess(results, results["selected"], "test")
+    return f", which is {outcome} than guessing the base rates." if outcome else "."
+
+
+def failed_promises(results: Results) -> list[str]:
+    """Each target that the saved rules could not be certified for, or clearly miss on test."""
+    found = []
+    if (rule := results.get("abstention")) and not rule["certified"]:
+        found.append(
+            f"The target of {percent(rule['target'])} accuracy could not be certified, so every row abstains."
+        )
+    elif rule and _falls_short(rule["accuracy"], round(rule["rows"] * rule["answered"]), rule["target"]):
+        found.append(
+            f"The target of {percent(rule['target'])} accuracy is missed on test: {rule['accuracy']:.1%} of the "
+            "answers are right."
+        )
+    if (rule := results.get("sets")) and not rule["certified"]:
+        useless = (
+            "every interval is unbounded" if rule["kind"] == "intervals" else "every set holds every label"
+        )
+        found.append(
+            f"The target of {percent(rule['target'])} coverage could not be certified, so {useless}."
+        )
+    elif rule and _sets_fall_short(rule):
+        found.append(
+            f"The target of {percent(rule['target'])} coverage is missed on test, where it is {rule['coverage']:.1%}."
+        )
+    return found
+
+
+def _falls_short(share: float | None, rows: int, target: float) -> bool:
+    return share is not None and stats.binom.cdf(round(rows * share), rows, target) < _SURPRISE
+
+
+def _sets_fall_short(rule: Results) -> bool:
+    """Coverage is promised on average over holdouts, so their noise counts beside that of the test rows."""
+    if rule["coverage"] is None:
+        return False
+    rows, held, target = rule["rows"], rule["holdout_rows"] + 1, rule["target"]
+    return (
+        stats.betabinom.cdf(round(rows * rule["coverage"]), rows, held * target, held * (1 - target))
+        < _SURPRISE
+    )
+
+
+def _losses(results: Results) -> list[str]:
+    """Where the saved predictor is clearly worse on test than the model as it is."""
+    entry, worse = results["methods"][results["selected"]], []
+    for key, title, style, end, sign in (
+        ("nll", "NLL", ".4f", "low", 1),
+        ("accuracy", "accuracy", ".1%", "high", -1),
+    ):
+        difference = entry.get("versus_map", {}).get("test", {}).get(key)
+        if difference and difference[end] is not None and sign * difference[end] > _TIE:
+            after = entry["metrics"]["test"][key]["value"]
+            worse.append(f"{title} goes from {after - difference['value']:{style}} to {after:{style}}")
+    return [f"On test the predictor is worse than the model as it is: {' and '.join(worse)}."] * bool(worse)
+
+
+def comparison_verdict(results: Results, *, forced: bool) -> str:
+    """It leads with whatever went wrong, and then recommends nothing."""
+    selected, setbacks = results["selected"], [*failed_promises(results), *_losses(results)]
+    if forced:
+        opening = f"As asked, {selected} is selected"
+    elif setbacks:
+        opening = f"Val selected {selected}"
+    elif not results["selection"]["beats_map"]:
+        kept = "it is kept" if selected == BASELINE else f"{selected} is selected as a safe choice"
+        opening = f"Nothing beats the model as it is (map) by more than noise on val, so {kept}"
+    elif selected == results["selection"]["reference"]:
+        opening = (
+            f"No method that may be chosen beats {selected} by more than noise on val, so it is selected"
+        )
+    else:
+        opening = f"Use {selected}"
+    return " ".join([*setbacks, f"{opening}: {_change(results)}{_ending(results)}"])
+
+
+def evaluation_verdict(results: Results) -> str:
+    drift = "have drifted from" if results["drift"]["drifted"] else "show no drift from"
+    opening = f"These rows {drift} those that the predictor was tuned on"
+    if "metrics" not in results["methods"][results["selected"]]:
+        finding = "with no labels, its accuracy is unknown."
+    else:
+        finding = f"with {results['selected']}, {_change(results)}{_ending(results)}"
+    return " ".join([*failed_promises(results), *_losses(results), f"{opening}; {finding}"])
+
+
+def base_rate_warnings(results: Results) -> list[str]:
+    """Where the selected method does not beat a constant guess, and where only the model as it is loses to one."""
+    warnings, rescued, selected = [], [], results["selected"]
+    for name in results["splits"]:
+        if (guess := _base_rate_nll(results, name)) is None:
+            continue
+        before, after = _nll(results, BASELINE, name), _nll(results, selected, name)
+        if outcome := _versus_guess(results, selected, name):
+            both = "" if selected == BASELINE else f" as it is, and {after:.4f} with {selected}"
+            warnings.append(
+                f"On {name} the model does {outcome} than always guessing that split's base rates (NLL {guess:.4f}): "
+                f"{before:.4f}{both}. Do not trust it there."
+            )
+        elif before > guess + _TIE:
+            rescued.append(f"{name} (NLL {before:.4f} against {guess:.4f})")
+    if rescued:
+        warnings.append(
+            f"As it is, the model does worse than always guessing the base rates on {', '.join(rescued)}. "
+            f"With {selected} it does better."
+        )
+    return warnings
+
+
+def missed_target_warnings(results: Results) -> list[str]:
+    """A warning if the answered test rows fall below the promised accuracy by more than chance allows."""
+    rule = results.get("abstention")
+    if not rule or not _falls_short(rule["accuracy"], round(rule["rows"] * rule["answered"]), rule["target"]):
+        return []
+    return [
+        f"On test, {rule['accuracy']:.1%} of the answered rows are right, which is clearly below the target of "
+        f"{rule['target']:.1%}. These rows may differ from the holdout rows."
+    ]

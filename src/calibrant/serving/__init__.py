@@ -1,0 +1,1 @@
+"""The loaded predictor, and its doors."""

@@ -1,0 +1,1 @@
+"""Rows as features alone, with no scores of their own."""

@@ -1,1 +1,0 @@
-"""One module for each command, joining the parts and returning plain results."""
