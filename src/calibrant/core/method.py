@@ -18,7 +18,7 @@ from calibrant.core.records import Record
 T = TypeVar("T")
 
 
-class Predictor(Record, ABC):
+class FittedMethod(Record, ABC):
     """A fitted method. Its random draws are fixed at fit time, so `predict` is a pure function of a row."""
 
     reruns_model: ClassVar[bool] = False
@@ -49,7 +49,7 @@ class Predictor(Record, ABC):
 class Fit:
     """A predictor, with what its fit found out as plain JSON values, and what the user should be told."""
 
-    predictor: Predictor
+    predictor: FittedMethod
     diagnostics: dict[str, Any] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     predict_val: Callable[[Tensor], Prediction] | None = None
@@ -146,7 +146,7 @@ class Method(ABC):
     def prepare(self, problem: Problem) -> Tuner:
         """Do the costly work on train, once, and return the cheap stage that runs for each set of folds."""
 
-    def fit(self, problem: Problem) -> Predictor:
+    def fit(self, problem: Problem) -> FittedMethod:
         return self.prepare(problem)(problem.all_folds).predictor
 
 

@@ -10,20 +10,20 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner, Watcher
 from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
-from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.methods.scaling.temperature import Tempered, temperature_on
 from calibrant.metrics.gains import lowers_nll
 
 
 @dataclass(frozen=True)
-class Spared(Predictor, tag="spared"):
+class Spared(FittedMethod, tag="spared"):
     """The `absent` columns have the probabilities of `own`. The other classes share the rest as `inner` says.
 
     With `keeps_labels`, a row whose top class that would change is left to `own` altogether.
     """
 
-    inner: Predictor
+    inner: FittedMethod
     own: Tempered
     absent: Tensor
     keeps_labels: bool

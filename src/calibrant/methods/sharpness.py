@@ -11,7 +11,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner, chunks
 from calibrant.core.likelihood import Likelihood
-from calibrant.core.method import Fit, Predictor, Problem, Tuner
+from calibrant.core.method import Fit, FittedMethod, Problem, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.methods.scaling.temperature import LOG_BOUND, temperature_on
 
@@ -22,7 +22,7 @@ _MOST_KEPT = 2**26  # values of one candidate's outputs on val
 
 
 @dataclass(frozen=True)
-class Sharpened(Predictor):
+class Sharpened(FittedMethod):
     """Costly `outputs`, then a cheap link. Unless overridden, the outputs are draws of the logits."""
 
     likelihood: Likelihood

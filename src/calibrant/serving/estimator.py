@@ -26,7 +26,7 @@ from sklearn.utils.validation import (
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
-from calibrant.core.method import Fit, Method, Predictor, Problem
+from calibrant.core.method import Fit, FittedMethod, Method, Problem
 from calibrant.data import assign_folds
 from calibrant.engine.choices import choice_of
 from calibrant.engine.splitting import FOLDS
@@ -234,7 +234,7 @@ def _votes(margins: np.ndarray, size: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class _Fitted:
-    predictor: Predictor
+    predictor: FittedMethod
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
         probs = self.predictor.predict(Encoded(_logits(scores))).mean.numpy()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from calibrant.core.method import Predictor
+from calibrant.core.method import FittedMethod
 from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.data import Columns, ScoreKind
@@ -43,8 +43,8 @@ class Package(Record, tag="package"):
 
     task: Task
     method: str
-    predictor: Predictor
-    baseline: Predictor
+    predictor: FittedMethod
+    baseline: FittedMethod
     policy: Policy
     columns: Columns
     scores: ScoreKind | None

@@ -14,7 +14,7 @@ from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.files import file_digest
 from calibrant.core.likelihood import likelihood_of
-from calibrant.core.method import Predictor
+from calibrant.core.method import FittedMethod
 from calibrant.core.task import Task, TaskKind
 from calibrant.data import Rows, Table
 from calibrant.data.cells import listed
@@ -46,7 +46,7 @@ class Teacher:
 
     name: str
     models: tuple[Model, ...]
-    predictor: Predictor | None = None
+    predictor: FittedMethod | None = None
     task: Task | None = None
     draws: tuple[int, ...] = ()
     order: tuple[int, ...] = ()

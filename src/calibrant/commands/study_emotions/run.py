@@ -18,7 +18,7 @@ from calibrant.commands.study_emotions.published import (
 )
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError, NotApplicable
-from calibrant.core.method import Predictor, Problem
+from calibrant.core.method import FittedMethod, Problem
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results, strict
 from calibrant.data import public, read_label_names
@@ -140,7 +140,7 @@ class _Bench:
     def _thresholds(self, on_val: Prediction) -> Tensor | None:
         return fit_thresholds(self._task, on_val, self._problem.val.y, _THRESHOLDS)
 
-    def entry_of(self, fit: Callable[[Problem], Predictor], map_seconds: float) -> Results:
+    def entry_of(self, fit: Callable[[Problem], FittedMethod], map_seconds: float) -> Results:
         predictor, entry = fit(self._problem), Results()
         thresholds = self._thresholds(predictor.predict(self._problem.val))
         for split, judge in self.judges.items():

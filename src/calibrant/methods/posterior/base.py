@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from calibrant.core.likelihood import Gaussian
-from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.privacy import distinct_rows, rare_outputs, without_rare
 from calibrant.core.settings import check_number
 from calibrant.methods.posterior.energy import Energy
@@ -81,7 +81,7 @@ class HeadMethod(Method):
         return lambda folds: tuner_of(sites[best_candidate(problem, modes, folds)[0]])(folds)
 
 
-def _without_rare(predictor: Predictor, energy: Energy) -> Predictor:
+def _without_rare(predictor: FittedMethod, energy: Energy) -> FittedMethod:
     """Give a rare label the model's own weights back. What they moved by is its few rows' features."""
     if isinstance(energy.likelihood, Gaussian) or not isinstance(predictor, HeadDraws | GaussianHead):
         return predictor

@@ -8,7 +8,7 @@ from torch import Tensor
 from calibrant.core.encoded import Encoded, Runner, with_intercept
 from calibrant.core.errors import NotApplicable
 from calibrant.core.likelihood import Likelihood
-from calibrant.core.method import Predictor
+from calibrant.core.method import FittedMethod
 from calibrant.core.optimise import Minimum, minimise
 from calibrant.core.prediction import Prediction
 from calibrant.methods.scaling.temperature import Tempered
@@ -17,7 +17,7 @@ MOST_CLASSES = 256
 
 
 @dataclass(frozen=True)
-class Affine(Predictor, tag="affine"):
+class Affine(FittedMethod, tag="affine"):
     """link(x + Ax + b), where x holds the log-probabilities, or log-odds, of `base`.
 
     `shift` is [A | b] as (k, k + 1), or [diag A | b] as (k, 2) if `diagonal`.

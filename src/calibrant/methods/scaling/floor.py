@@ -13,7 +13,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical, Likelihood
-from calibrant.core.method import Fit, Method, Predictor, Problem, SharedWork, Tuner
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, SharedWork, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 
@@ -50,9 +50,9 @@ class Floor(Record, tag="floor"):
 
 
 @dataclass(frozen=True)
-class Floored(Predictor, tag="floored"):
+class Floored(FittedMethod, tag="floored"):
     floor: Floor
-    base: Predictor
+    base: FittedMethod
 
     def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
         return self.base.predict(replace(rows, logits=self.floor(rows.logits)), runner)

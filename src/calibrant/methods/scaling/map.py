@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.likelihood import Likelihood
-from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.prediction import Prediction
 
 
 @dataclass(frozen=True)
-class Unchanged(Predictor, tag="unchanged"):
+class Unchanged(FittedMethod, tag="unchanged"):
     likelihood: Likelihood
 
     def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:

@@ -8,13 +8,13 @@ from torch import Tensor
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.errors import InputError
 from calibrant.core.likelihood import Likelihood
-from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.core.settings import check_count, check_number
 
 
 @dataclass(frozen=True)
-class TemperatureDraws(Predictor, tag="temperature-draws"):
+class TemperatureDraws(FittedMethod, tag="temperature-draws"):
     likelihood: Likelihood
     temperatures: Tensor
 

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.likelihood import Bernoulli
-from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner, unconverged
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner, unconverged
 from calibrant.core.optimise import Minimum, minimise
 from calibrant.core.prediction import Prediction
 from calibrant.methods.scaling.floor import floored
@@ -28,7 +28,7 @@ def expand(basis: str, odds: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class LabelMaps(Predictor, tag="label-maps"):
+class LabelMaps(FittedMethod, tag="label-maps"):
     """A parabola turns back, so log-odds beyond those that it was fitted on count as its `reach`."""
 
     basis: str

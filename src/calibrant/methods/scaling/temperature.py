@@ -9,7 +9,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.likelihood import Likelihood
-from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.methods.scaling.floor import floored
 
@@ -17,7 +17,7 @@ LOG_BOUND = 12.0
 
 
 @dataclass(frozen=True)
-class Tempered(Predictor, tag="tempered"):
+class Tempered(FittedMethod, tag="tempered"):
     """link(sharpness · z), mixed with a share `smoothing` of the uniform distribution."""
 
     likelihood: Likelihood

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.errors import InputError
-from calibrant.core.method import Fit, Method, Predictor, Problem, Tuner, without
+from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner, without
 from calibrant.core.prediction import Prediction
 from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.settings import check_count
@@ -24,7 +24,7 @@ _VALUES_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
-class Pooled(Predictor, tag="stack"):
+class Pooled(FittedMethod, tag="stack"):
     """Σ w_m z_m over the model and then each depth's members.
 
     The epistemic part comes from fixed draws of the pool's weights and of the probes' logits.
