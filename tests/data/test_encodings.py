@@ -1,10 +1,11 @@
 import pytest
 
+from calibrant.core.encodings import text_encoding
 from calibrant.core.errors import InputError
 from calibrant.data.conll import read_conll
 from calibrant.data.corpus import open_corpus
 from calibrant.data.objects import load_json
-from calibrant.data.opening import TextFile, text_encoding
+from calibrant.data.opening import TextFile
 from tests.data.reading import rows_of
 
 CZECH = "Příliš žluťoučký kůň"

@@ -25,7 +25,7 @@ def decoding(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        from calibrant.data.opening import text_encoding
+        from calibrant.core.encodings import text_encoding
 
         with text_encoding(cast(str | None, kwargs.get("encoding"))):
             return function(*args, **kwargs)

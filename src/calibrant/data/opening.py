@@ -1,6 +1,5 @@
 """Open files, compressed or not, as bytes or text."""
 
-import codecs
 import io
 import lzma
 import re
@@ -9,7 +8,6 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +16,7 @@ import pyarrow as pa
 import webencodings
 from pandas.io.common import get_handle
 
+from calibrant.core.encodings import ENCODING
 from calibrant.core.errors import InputError
 from calibrant.data.cells import listed
 from calibrant.data.limits import check_unpacked
@@ -25,34 +24,6 @@ from calibrant.data.limits import check_unpacked
 _BLOCK_BYTES = 2**16
 _PACKING = re.compile(r"(\.tar)?(\.(gz|bz2|xz|zst|lz4|zip))?$")
 _DAMAGE = (EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, tarfile.TarError)
-_ENCODING: ContextVar[Any] = ContextVar("encoding", default=None)
-
-
-@contextmanager
-def text_encoding(name: str | None) -> Iterator[None]:
-    """Read as `name` the files that are not UTF-8 and have no byte-order mark. None changes nothing."""
-    token = _ENCODING.set(_ENCODING.get() if name is None else _named(str(name)))
-    try:
-        yield
-    finally:
-        _ENCODING.reset(token)
-
-
-def chosen_encoding() -> str | None:
-    """For the key of anything that is cached by a file's bytes and made from its text."""
-    return getattr(_ENCODING.get(), "name", None)
-
-
-def _named(name: str) -> Any:
-    """By its name on the web, or in Python."""
-    if encoding := webencodings.lookup(name):
-        return encoding
-    with suppress(LookupError, ValueError):
-        "text".encode(name)  # Some codecs, such as base64, are not for text.
-        return webencodings.Encoding(name, codecs.lookup(name))
-    raise InputError(
-        f"--encoding {name!r} is unknown. Give a name such as windows-1252, cp1250 or shift_jis."
-    )
 
 
 def format_suffix(path: Path) -> str:
@@ -125,9 +96,9 @@ class TextFile:
         """One run reads several files, and `--encoding` must not garble those that are UTF-8."""
         file = TextFile(path)
         with suppress(InputError):
-            if _ENCODING.get() is None or not any("\x1b$" in line for line in file.lines()):  # ISO 2022
+            if ENCODING.get() is None or not any("\x1b$" in line for line in file.lines()):  # ISO 2022
                 return file
-        return TextFile(path, _ENCODING.get())
+        return TextFile(path, ENCODING.get())
 
     @property
     def encoding(self) -> Any:
