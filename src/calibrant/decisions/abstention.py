@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from calibrant.core.encoded import with_intercept
-from calibrant.core.likelihood import PROBABILITY_FLOOR
-from calibrant.core.optimise import minimise
+from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
+from calibrant.core.ridge import fit_ridge
 from calibrant.data import assign_folds
 from calibrant.decisions.certify import Certificate, certify
 from calibrant.metrics import aurc
@@ -98,21 +96,7 @@ def _log_odds(features: Tensor, weights: Tensor) -> Tensor:
 
 
 def _learn(features: Tensor, correct: Tensor) -> Tensor:
-    """Ridge logistic regression on standardised features, as weights on the raw ones with the bias last."""
-    scale, centre = torch.std_mean(features, 0)
-    scale = scale.clamp_min(1e-6)
-    design, right = with_intercept((features - centre) / scale), correct.double()
-
-    def objective(weights: Tensor) -> tuple[float, Tensor]:
-        logits = design @ weights
-        loss = (F.softplus(logits, threshold=40) - logits * right).sum() + weights @ weights / 2
-        return loss.item(), (logits.sigmoid() - right) @ design + weights
-
-    start = design.new_zeros(design.shape[1])
-    inverse = (design.T @ design / 4 + torch.eye(len(start))).inverse()
-    weights = minimise(objective, start, precondition=inverse.mv, tolerance=1e-3).point
-    slopes = weights[:-1] / scale
-    return torch.cat([slopes, weights[-1:] - slopes @ centre])
+    return fit_ridge(Bernoulli(), features, correct[:, None], 1.0, bias_penalty=1.0, tolerance=1e-3)[0]
 
 
 def _learned_out_of_fold(val: Judged, seed: int) -> Tensor | None:

@@ -5,10 +5,8 @@ import numpy as np
 import pytest
 import torch
 from scipy import special, stats
-from sklearn.linear_model import LogisticRegression
 
 from calibrant.methods.qa.fitting import Validation
-from calibrant.methods.qa.logistic import fit_logistic, softened
 from calibrant.methods.qa.score import fixed_signals, head_signals
 from calibrant.methods.qa.spread import logit_variance, mutual_information
 from calibrant.methods.qa.steps import Layout
@@ -103,21 +101,6 @@ def test_steps_reduce_by_mean_and_by_maximum():
     doubts = Layout(torch.tensor([0, 0, 1]), torch.tensor([2, 1])).doubts("u", torch.tensor([1.0, 3.0, 5.0]))
     assert (-doubts["mean-u"]).exp().tolist() == pytest.approx([2, 5])
     assert (-doubts["max-u"]).exp().tolist() == pytest.approx([3, 5])
-
-
-def test_the_logistic_fit_matches_scikit_learn():
-    features = normal(200, 3) * torch.tensor([1.0, 50.0, 0.01]) + 7
-    right = features[:, 0] + normal(200, seed=1) > 7
-    scaled, soft = stats.zscore(features.numpy()), softened(right).numpy()
-    oracle = LogisticRegression(C=1 / 3, tol=1e-10, max_iter=1000)
-    oracle.fit(np.vstack([scaled, scaled]), np.repeat([1, 0], 200), np.concatenate([soft, 1 - soft]))
-    weights, bias = fit_logistic(features, right, 3.0)
-    np.testing.assert_allclose(features @ weights + bias, oracle.decision_function(scaled), atol=1e-4)
-
-
-def test_one_outcome_and_a_constant_feature_give_a_finite_fit():
-    weights, bias = fit_logistic(torch.ones(8, 1).double(), torch.ones(8, dtype=torch.bool), 0.1)
-    assert (weights.item(), special.expit(bias)) == pytest.approx((0, 0.9), abs=1e-4)
 
 
 def test_the_combiner_reads_layer_states_and_never_a_folds_own_labels():

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from calibrant.core.likelihood import Bernoulli
 from calibrant.core.method import SharedWork, without
-from calibrant.methods.qa.logistic import fit_logistic
+from calibrant.core.ridge import fit_ridge, softened
 from calibrant.methods.qa.registry import SCORES
 from calibrant.methods.qa.score import (
     OWN,
@@ -38,6 +39,14 @@ class FittedScore:
     score: AnswerScore
     out_of_fold: Tensor
     seconds: float
+
+
+def _fit_right(
+    features: Tensor, right: Tensor, penalty: Tensor | float, offset: Tensor | float = 0.0
+) -> tuple[Tensor, float]:
+    """The weights and the bias of the log odds that an answer is right."""
+    (fitted,) = fit_ridge(Bernoulli(), features, softened(right)[:, None], penalty, offset=offset)
+    return fitted[:-1], fitted[-1].item()
 
 
 class Validation:
@@ -94,7 +103,7 @@ class Validation:
             own = [signal for signal in signals if source_of(signal) == name]
             best = min(own, key=lambda signal: aurc(signals[signal], ~right))
             signals = {best: signals[best]}
-            weights, bias = fit_logistic(signals[best][:, None], right, _LINK_PENALTY)
+            weights, bias = _fit_right(signals[best][:, None], right, _LINK_PENALTY)
         first, entry = self._answers[0], SCORES[name]
         return AnswerScore(
             dict(zip(signals, weights.tolist(), strict=True)),
@@ -114,11 +123,11 @@ class Validation:
         right, states, fold_of = self._right[rows], self._states[rows], self._folds[rows]
         penalties = torch.full((signals.shape[1],), _SIGNAL_PENALTY)
         penalties[list(self._fixed).index(OWN)] = _LINK_PENALTY
-        weights, bias = fit_logistic(signals, right, penalties)
+        weights, bias = _fit_right(signals, right, penalties)
         offset = (signals @ weights + bias).float()
 
         def correction(penalty: float, kept: Tensor | slice) -> tuple[Tensor, float]:
-            return fit_logistic(states[kept], right[kept], penalty * states.shape[1], offset[kept])
+            return _fit_right(states[kept], right[kept], penalty * states.shape[1], offset[kept, None])
 
         def held_out_loss(penalty: float) -> float:
             loss = 0.0

@@ -17,7 +17,7 @@ from torch.nn import functional as F
 
 from calibrant.core.optimise import minimise
 from calibrant.core.records import Record
-from calibrant.methods.qa.logistic import softened, standardiser
+from calibrant.core.ridge import softened, standardiser
 from calibrant.methods.qa.spread import mean_odds
 from calibrant.methods.qa.steps import Layout
 from calibrant.models.qa.evidence import CANDIDATES, Answer
