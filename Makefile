@@ -19,8 +19,10 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Without the other libraries, the parts that need them are skipped.
 bench: .venv-bench/installed
-	.venv-bench/bin/python benchmarks/bench.py $(PARTS)
+	-.venv-bench/bin/pip install --quiet --requirement benchmarks/peers.txt
+	.venv-bench/bin/python -m benchmarks $(PARTS)
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -32,7 +34,7 @@ bench: .venv-bench/installed
 	.venv-oldest/bin/pip install --quiet --constraint constraints-oldest.txt --editable '.[dev]'
 	touch $@
 
-.venv-bench/installed: pyproject.toml benchmarks/peers.txt
+.venv-bench/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet --requirement benchmarks/peers.txt --editable .
+	.venv-bench/bin/pip install --quiet --constraint benchmarks/peers.txt --editable '.[tune]'
 	touch $@

@@ -1,4 +1,4 @@
-"""A few draws of the simulations in benchmarks/guarantees.py."""
+"""A few draws of the simulations in benchmarks/promises/guarantees.py."""
 
 import pytest
 

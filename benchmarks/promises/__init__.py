@@ -1,1 +1,4 @@
-"""The simulations behind `guarantees.py`, a module for each part of the product."""
+"""Whether the guarantees, the intervals and the privacy of a predictor hold.
+
+`guarantees.py` runs the simulations of `decisions.py`, `scores.py`, `errors.py` and `fusion.py`.
+"""

@@ -1,13 +1,13 @@
 """`fuse`: what it says of the cheap source, and its intervals from cross-validation. The sources take turns."""
 
 import numpy as np
-from fuse_simulations import CHEAP, GOLD, SOURCES, World, part, trust
 
 import calibrant
+from benchmarks.methods.fuse_simulations import CHEAP, GOLD, SOURCES, World, part, trust
+from benchmarks.promises.cases import Case, misses
 from calibrant.methods.fusion.fitting import FUSED, Fusion
 from calibrant.methods.fusion.signal import LEVEL
 from calibrant.methods.fusion.trust import counted_agreement
-from promises.cases import Case, misses
 
 
 def source(seed: int) -> str:

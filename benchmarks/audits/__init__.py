@@ -1,0 +1,1 @@
+"""The audits of bias, errors and tempering."""

@@ -1,0 +1,1 @@
+"""The methods that run on request, and those of `answer` and `fuse`."""

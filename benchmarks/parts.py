@@ -1,0 +1,58 @@
+"""Every benchmark, with what it needs. Each is also a module to run alone: `python -m benchmarks.speed.scale`."""
+
+from dataclasses import dataclass
+
+from benchmarks.common.data import BANKING77, CLINC150, GOEMOTIONS, MINILM, SST2_MODEL, VADER
+
+GPT2, SMOL = "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@dataclass(frozen=True)
+class Part:
+    """`needs` is as `lacking` takes it. `runs` has the arguments of each run, where OUT is the part's folder."""
+
+    needs: tuple[str, ...] = ()
+    libraries: tuple[str, ...] = ()
+    runs: tuple[str, ...] = ("",)
+
+
+ADAPTERS = ("data/sst2", "data/arc", VADER, MINILM, SMOL, "google/flan-t5-base")
+ANSWERERS = ("distilbert/distilbert-base-cased-distilled-squad", "google/flan-t5-small", SMOL)
+PARTS = {
+    "speed.startup": Part(),
+    "speed.encoding": Part(GOEMOTIONS),
+    "speed.compare": Part((*BANKING77, *GOEMOTIONS, "data/emoint")),
+    "speed.laplace": Part(BANKING77, ("laplace-torch",)),
+    "speed.sghmc": Part(GOEMOTIONS, ("posteriors",)),
+    "speed.scale": Part(),
+    "speed.prediction": Part((*BANKING77, *GOEMOTIONS), runs=("banking77", "goemotions")),
+    "speed.single_pass": Part(BANKING77, runs=("blocks", "adapters")),
+    "quality.peers": Part(libraries=("laplace-torch", "probmetrics")),
+    "quality.new_domain": Part((VADER, SST2_MODEL)),
+    "quality.small_val": Part(BANKING77),
+    "quality.regression": Part(("data/uci_regression",)),
+    "quality.detectors": Part((*BANKING77, *GOEMOTIONS, "data/sst2", CLINC150, MINILM)),
+    "promises.guarantees": Part(),
+    "promises.privacy": Part((*BANKING77, VADER, CLINC150, SST2_MODEL)),
+    "training.adapters": Part(ADAPTERS),
+    "training.pretrain": Part(("data/corpus", "data/banking77")),
+    "training.hellaswag": Part(("data/hellaswag", GPT2)),
+    "training.distill": Part((CLINC150, MINILM), runs=("OUT",)),
+    "training.tune": Part(("data/uci_classification",), ("optuna",), ("synthetic OUT", "mlp OUT")),
+    "methods.adapters": Part(ADAPTERS),
+    "methods.single_pass": Part((*BANKING77, "data/uci_regression"), runs=("OUT banking77 digits uci",)),
+    "methods.answer": Part(("data/squad", "data/truthfulqa", *ANSWERERS)),
+    "methods.fuse": Part(("data/uci_classification", VADER, MINILM), runs=("OUT",)),
+    "methods.fuse_simulations": Part(runs=("trust", "advice")),
+    "audits.bias": Part(
+        ("data/corpus", "data/cola", "data/ner", GPT2, "distilbert/distilgpt2", SMOL), runs=("OUT",)
+    ),
+    "audits.errors": Part(BANKING77, runs=("OUT",)),
+    "audits.ddr": Part(runs=("OUT",)),
+    "audits.tempering": Part(BANKING77, runs=("OUT",)),
+}
+USUAL = [
+    *(f"speed.{name}" for name in ("startup", "encoding", "compare", "laplace", "sghmc")),
+    "quality.peers",
+    "promises.guarantees",
+]

@@ -1,0 +1,1 @@
+"""How good the selected method and the detector are."""
