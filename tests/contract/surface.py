@@ -10,7 +10,6 @@ import tempfile
 from pathlib import Path
 
 import pandas as pd
-import typer
 
 import calibrant
 from calibrant.cli.app import app
@@ -39,10 +38,11 @@ def arguments():
     }
 
 
-def flags(group=None, path=()):
+def flags(group=app, path=()):
     """Each command's flags and positional arguments, as [whether required, whether repeatable]."""
     found = {}
-    for name, command in (group or typer.main.get_command(app)).commands.items():
+    for name in group.list_commands(None):
+        command = group.get_command(None, name)
         if hasattr(command, "commands"):
             found |= flags(command, (*path, name))
             continue

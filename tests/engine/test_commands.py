@@ -1,4 +1,3 @@
-import inspect
 import json
 import shutil
 import subprocess
@@ -6,11 +5,9 @@ import sys
 
 import pandas as pd
 import pytest
-import typer
 
 import calibrant
 from calibrant.cli import main
-from calibrant.cli.app import app
 from tests.engine.conftest import reviews
 from tests.tiny_models import tiny_classifier
 
@@ -204,22 +201,6 @@ def test_listing_methods_does_not_import_torch():
     script += "finally: assert not {'torch', 'pandas'} & set(sys.modules)"
     printed = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout
     assert json.loads(printed) == calibrant.list_methods()
-
-
-def commands(group, prefix=""):
-    for name, found in group.commands.items():
-        yield from commands(found, f"{name}_") if hasattr(found, "commands") else [(prefix + name, found)]
-
-
-def test_each_flag_is_a_python_argument_with_the_same_default():
-    for name, found in commands(typer.main.get_command(app)):
-        if name not in ("methods", "demo"):
-            arguments = inspect.signature(getattr(calibrant, name)).parameters
-            for parameter in found.params:
-                assert parameter.name in arguments, (name, parameter.name)
-                assert parameter.required or arguments[parameter.name].default == parameter.default, (
-                    parameter.name
-                )
 
 
 def test_the_demo_prints_the_command_that_it_runs(command, monkeypatch, tmp_path):

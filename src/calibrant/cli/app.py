@@ -2,54 +2,63 @@
 
 import logging
 import sys
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
-import calibrant
-from calibrant.cli import answer, audits, compare, fuse, listing, saved, training, tune
-from calibrant.cli.distill import ManyTeachers, distill
+from calibrant.cli.command import Command
+from calibrant.cli.handwritten import HANDWRITTEN, handwritten
 from calibrant.cli.output import LogHandler, shout
-from calibrant.core.errors import InputError
+from calibrant.commands.registry import FAMILIES, SECTIONS, function_of
+from calibrant.core.errors import InputError, unknown_name
 from calibrant.core.memory import is_out_of_memory
 
-app = typer.Typer(
-    help="Find out how far to trust a trained model, and ship honest probabilities.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command()(compare.demo)
-app.command()(compare.compare)
-app.command()(saved.predict)
-app.command()(saved.evaluate)
-app.command()(saved.export)
-app.command()(answer.answer)
-app.command()(training.pretrain)
-app.command()(training.finetune)
-app.command(cls=ManyTeachers)(distill)
-app.command()(fuse.fuse)
-app.command()(training.hellaswag)
-app.command()(tune.tune)
-app.add_typer(training.study, name="study")
-app.command()(listing.methods)
-app.add_typer(audits.audit, name="audit")
+_NAMES = [name for names in SECTIONS.values() for name in names]
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"calibrant {calibrant.__version__}")
-        raise typer.Exit
+class Commands(click.Group):
+    """The commands whose names start with `prefix`. Each is imported when it is asked for."""
+
+    def __init__(self, prefix: str, text: str) -> None:
+        super().__init__(prefix.strip(), help=text)
+        self.prefix = prefix
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        below = [name.removeprefix(self.prefix) for name in _NAMES if name.startswith(self.prefix)]
+        return list(dict.fromkeys(name.split()[0] for name in below))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Any:
+        name = self.prefix + cmd_name
+        if name in FAMILIES:
+            return Commands(f"{name} ", FAMILIES[name])
+        if name in HANDWRITTEN:
+            return handwritten(name)
+        return Command(cmd_name, function_of(name)) if name in _NAMES else None
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if not args[0].startswith("-") and self.get_command(ctx, args[0]) is None:
+            raise unknown_name("command", args[0], self.list_commands(ctx))
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _NAMES)) - len(self.prefix)
+        for section, names in SECTIONS.items():
+            if below := [name.removeprefix(self.prefix) for name in names if name.startswith(self.prefix)]:
+                summaries = (self.get_command(ctx, name).help.partition("\n")[0] for name in below)
+                with formatter.section(section):
+                    formatter.write_dl(
+                        list(zip((name.ljust(width) for name in below), summaries, strict=True))
+                    )
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)  # as a shell does, where Click would give 1
 
 
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
+app = Commands("", "Find out how far to trust a trained model, and ship honest probabilities.")
+click.version_option(package_name="calibrant", message="calibrant %(version)s")(app)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -58,6 +67,10 @@ def main(arguments: list[str] | None = None) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
+        words = sys.argv[1:] if arguments is None else arguments
+        for count in (1, 2):
+            if (name := " ".join(words[:count])) in HANDWRITTEN:
+                handwritten(name)(words[count:], prog_name=f"calibrant {name}")
         app(arguments, prog_name="calibrant")
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):

@@ -2,21 +2,15 @@
 
 from typing import Annotated
 
-import typer
-
 import calibrant
 from calibrant.cli import options as shared
-from calibrant.cli.bias import bias
 from calibrant.cli.options import argument, option
 from calibrant.cli.output import show
 from calibrant.cli.saved import Adapter, Member, Model, Saved
 
 _MODELS = "linear, quadratic or single-index"
 
-audit = typer.Typer(help="Examine a trained model.", no_args_is_help=True, rich_markup_mode=None)
 
-
-@audit.command()
 def tempering(
     model: shared.ModelName,
     train: Annotated[str, option("FILE", "The model's training rows.")],
@@ -47,7 +41,6 @@ def tempering(
     show(calibrant.audit_tempering(**locals()).results, out)
 
 
-@audit.command()
 def errors(
     predictor: Saved,
     data: Annotated[str, argument("FILE", "Rows in which some labels are blank.")],
@@ -84,6 +77,3 @@ def errors(
     It corrects for which rows were checked, and finds the words and metadata that predict failure.
     """
     show(calibrant.audit_errors(**locals()).results, out)
-
-
-audit.command()(bias)

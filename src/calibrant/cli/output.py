@@ -4,9 +4,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.text import Text
-
 from calibrant.core.launch import is_follower
 
 
@@ -18,6 +15,9 @@ def say(message: str, style: str = "") -> None:
 
 def shout(message: str, style: str = "") -> None:
     """One line on standard error, from any process."""
+    from rich.console import Console
+    from rich.text import Text
+
     from calibrant.report.formats import printable  # Its package imports Matplotlib.
 
     Console(stderr=True).print(Text(printable(message), style), soft_wrap=True)
@@ -33,6 +33,8 @@ class LogHandler(logging.Handler):
 
 def show(results: dict[str, Any], out: Path | None) -> None:
     """A command's summary on standard output, and where the rest is."""
+    from rich.console import Console
+
     from calibrant.report import summary
 
     if is_follower():

@@ -110,10 +110,6 @@ def hellaswag(
     show(calibrant.hellaswag(**locals()).results, out)
 
 
-study = typer.Typer(help="Reproduce a published study.", no_args_is_help=True, rich_markup_mode=None)
-
-
-@study.command()
 def emotions(
     out: shared.Out,
     model: Annotated[

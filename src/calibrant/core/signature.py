@@ -2,85 +2,88 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, fields
 from typing import Any, TypeVar, get_args
 
 from calibrant.core.encodings import text_encoding
 from calibrant.core.options import Option, Options
 
 T = TypeVar("T")
-_EMPTY = inspect.Parameter.empty
 
 
 @dataclass(frozen=True)
 class Argument:
-    """`group` is the parameter that takes it, if it is a field of one."""
+    """`topic` is that of the group which declares it, if one does."""
 
     parameter: inspect.Parameter
     option: Option
     topic: str | None
-    group: str | None
 
 
-def public(*, without: Collection[str] = ()) -> Callable[[Callable[..., T]], Callable[..., T]]:
+def public(
+    *, without: Collection[str] = (), closing: str | Callable[[Any], str] = ""
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """Give callers each group's fields as keyword arguments, but for those in `without`, which keep their defaults.
 
-    The function gets the groups whole. Its `encoding`, if it has one, applies to every file that it reads.
+    The function gets the groups whole. A name that comes twice is one argument: the first describes it, and both
+    get what is given. Its `encoding`, if it has one, applies to every file that it reads.
+
+    `closing` is the command line's last line, such as "Predictions: {out}", or makes that from the result.
     """
 
     def flatten(function: Callable[..., T]) -> Callable[..., T]:
         own = inspect.signature(function)
         groups = {name: one.annotation for name, one in own.parameters.items() if _is_group(one.annotation)}
-        arguments = [
-            one
-            for part in own.parameters.values()
-            for one in _arguments(part)
-            if one.parameter.name not in without
-        ]
-        flat = own.replace(parameters=[one.parameter for one in arguments])
+        arguments: dict[str, Argument] = {}
+        for one in (one for part in own.parameters.values() for one in _arguments(part)):
+            if one.parameter.name not in without:
+                arguments.setdefault(one.parameter.name, one)
+        flat = own.replace(parameters=[one.parameter for one in arguments.values()])
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> T:
             try:
-                given = flat.bind(*args, **kwargs).arguments
+                given = {name: _plain(value) for name, value in flat.bind(*args, **kwargs).arguments.items()}
             except TypeError as error:
                 raise TypeError(f"{function.__name__}() {error}") from None
-            sorted_out: dict[str | None, dict[str, Any]] = {name: {} for name in (None, *groups)}
-            for one in arguments:
-                if one.parameter.name in given:
-                    sorted_out[one.group][one.parameter.name] = given[one.parameter.name]
-            with text_encoding(given.get("encoding")):
-                return function(
-                    **sorted_out[None], **{name: kind(**sorted_out[name]) for name, kind in groups.items()}
+            passed = {name: value for name, value in given.items() if name in own.parameters}
+            for name, group in groups.items():
+                passed[name] = group(
+                    **{one.name: given[one.name] for one in fields(group) if one.name in given}
                 )
+            with text_encoding(given.get("encoding")):
+                return function(**passed)
 
-        described = "".join(
-            f"{one.parameter.name}: {one.option.help}\n" for one in arguments if one.option.help
-        )
-        call.__doc__ = f"{inspect.getdoc(function)}\n\n{described}"
-        vars(call).update(__signature__=flat, arguments=arguments)
+        described = [f"{name}: {one.option.help}\n" for name, one in arguments.items() if one.option.help]
+        call.__doc__ = f"{inspect.getdoc(function)}\n\n{''.join(described)}"
+        vars(call).update(__signature__=flat, arguments=list(arguments.values()), closing=closing)
         return call
 
     return flatten
+
+
+def _plain(value: Any) -> Any:
+    """Python's own number for one of NumPy's, which torch and JSON refuse."""
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
 
 
 def _is_group(kind: Any) -> bool:
     return inspect.isclass(kind) and issubclass(kind, Options)
 
 
-def _arguments(parameter: inspect.Parameter) -> list[Argument]:
+def _arguments(parameter: inspect.Parameter) -> Iterator[Argument]:
     if not _is_group(group := parameter.annotation):
-        return [_argument(parameter, None, None)]
-    found = []
+        yield _argument(parameter, None)
+        return
     for name, field in inspect.signature(group).parameters.items():
         if name not in getattr(group, "fixed", ()):
-            found.append(_argument(field, group.topic, parameter.name))
-    return found
+            declarer: Any = next(kind for kind in group.__mro__ if name in inspect.get_annotations(kind))
+            yield _argument(field, declarer.topic)
 
 
-def _argument(parameter: inspect.Parameter, topic: str | None, group: str | None) -> Argument:
-    if parameter.annotation is _EMPTY:  # A method's `self`.
-        return Argument(parameter, Option("", "", "python"), topic, group)
+def _argument(parameter: inspect.Parameter, topic: str | None) -> Argument:
+    if parameter.annotation is parameter.empty:  # A method's `self`.
+        return Argument(parameter, Option("", "", "python"), topic)
     kind, option = get_args(parameter.annotation)
-    return Argument(parameter.replace(annotation=kind), option, topic, group)
+    return Argument(parameter.replace(annotation=kind), option, topic)

@@ -1,7 +1,11 @@
 """The list of methods, which needs neither torch nor pandas."""
 
-from typing import Any
+from json import dumps
+from typing import Annotated, Any
 
+from calibrant.core.options import Option
+from calibrant.core.signature import public
+from calibrant.core.task import TASK_KINDS
 from calibrant.methods.registry import ENTRIES
 
 
@@ -19,3 +23,23 @@ def list_methods() -> list[dict[str, Any]]:
         }
         for entry in ENTRIES.values()
     ]
+
+
+@public()
+def command(*, json: Annotated[bool, Option("", "Print JSON.")] = False) -> None:
+    """List the methods, and what each needs.
+
+    Example:
+        calibrant methods --json
+    """
+    from rich.console import Console
+    from rich.table import Table
+
+    if json:
+        print(dumps(list_methods(), indent=1))
+        return
+    table = Table("method", "needs", "default", "what it does", box=None, pad_edge=False)
+    for entry in ENTRIES.values():
+        tasks = "" if len(entry.tasks) == len(TASK_KINDS) else f" For {', '.join(entry.tasks)}."
+        table.add_row(entry.name, entry.needs, "yes" if entry.default else "no", entry.summary + tasks)
+    Console().print(table)

@@ -1,0 +1,31 @@
+"""The commands that are not yet built from their functions. To convert one, delete its line."""
+
+import typer
+
+from calibrant.cli import answer, audits, bias, compare, distill, fuse, saved, training, tune
+
+HANDWRITTEN = {
+    "demo": compare.demo,
+    "compare": compare.compare,
+    "predict": saved.predict,
+    "evaluate": saved.evaluate,
+    "export": saved.export,
+    "answer": answer.answer,
+    "fuse": fuse.fuse,
+    # Training and research.
+    "audit errors": audits.errors,
+    "audit tempering": audits.tempering,
+    "distill": distill.distill,
+    "tune": tune.tune,
+    "study emotions": training.emotions,
+    "audit bias": bias.bias,
+    "pretrain": training.pretrain,
+    "finetune": training.finetune,
+    "hellaswag": training.hellaswag,
+}
+
+
+def handwritten(name: str):  # type: ignore[no-untyped-def]
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command(cls=distill.ManyTeachers if name == "distill" else None)(HANDWRITTEN[name])
+    return typer.main.get_command(app)
