@@ -11,8 +11,7 @@ from filelock import FileLock
 
 from calibrant.core.cache import cache_folder, grown, read_entry, write_entry
 from calibrant.core.errors import InputError
-from calibrant.models.cache import Cost, shard_path, write_shard
-from calibrant.models.qa.store import TraceStore, digest
+from calibrant.models.cache import TensorCache, digest
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX modes")
 
@@ -33,7 +32,7 @@ def age(path, hours):
 
 
 def entry(number):
-    return shard_path(number, digest(number))
+    return TensorCache(number).path(digest(number))
 
 
 def size(root):
@@ -42,10 +41,9 @@ def size(root):
 
 @posix
 def test_all_that_is_written_is_private(root):
-    write_shard(entry(0), {"logits": torch.zeros(2)}, Cost(1.0, 0))
-    TraceStore(digest("model")).put(digest("question"), {"states": torch.zeros(2)})
+    TensorCache(digest("model")).put(digest("question"), {"states": torch.zeros(2)})
     found = [root, *root.rglob("*")]
-    assert sum(path.is_file() for path in found) == 2
+    assert sum(path.is_file() for path in found) == 1
     assert not any(mode(path) & 0o077 for path in found)
 
 
@@ -71,7 +69,7 @@ def test_what_was_used_longest_ago_goes_first(root):
 
 
 def test_small_entries_never_pass_the_limit(root):
-    store = TraceStore(digest("model"))
+    store = TensorCache(digest("model"))
     for number in range(100):
         store.put(digest(number), {"states": torch.zeros(50)})
         assert size(root) <= 10_000
@@ -104,7 +102,7 @@ def test_tokens_go_only_when_no_run_uses_them(root):
 
 def test_writers_that_evict_each_other_read_whole_entries_or_none(root):
     def work(number):
-        store, trace = TraceStore(digest(number % 3)), {"states": torch.full((300,), float(number))}
+        store, trace = TensorCache(digest(number % 3)), {"states": torch.full((300,), float(number))}
         store.put(digest(number), trace)
         found = store.get(digest(number))
         return found is None or torch.equal(found["states"], trace["states"])

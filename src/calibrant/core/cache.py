@@ -15,16 +15,15 @@ from filelock import FileLock
 from calibrant.core.errors import InputError
 from calibrant.core.files import atomic
 
-ENCODED, ANSWERS, TOKENS = "encoded", "answers", "tokens"
-_PARTS = {ENCODED, ANSWERS, TOKENS, "written", "data"}
+ENCODED, TOKENS = "encoded", "tokens"
+_PARTS = {ENCODED, TOKENS, "answers", "written", "data"}
 _HEX = "[0-9a-f]"
 _KEY = _HEX * 32
 # Only what has one of these names is ever deleted.
 _FILES = (
     f"{ENCODED}/{_KEY}/{_KEY}.safetensors",
     f"{ENCODED}/{_KEY}/.*.partial",
-    f"{ANSWERS}/{_KEY}/{_HEX * 2}/{_KEY}",
-    f"{ANSWERS}/{_KEY}/{_HEX * 2}/.*.partial",
+    f"answers/{_KEY}/{_HEX * 2}/{_KEY}",  # as version 0.1 wrote them
 )
 _CORPORA = (f"{TOKENS}/{_KEY}", f"{TOKENS}/{_KEY}.partial")
 _GIGABYTES = 20
@@ -61,8 +60,7 @@ def read_entry(path: Path) -> bytes:
 def write_entry(path: Path, content: bytes) -> None:
     """A failure costs only a recompute. So does a power cut, since each entry has a checksum."""
     with suppress(OSError):
-        for folder in (path.parent.parent, path.parent):
-            folder.mkdir(0o700, exist_ok=True)
+        path.parent.mkdir(0o700, exist_ok=True)
         with atomic(path, durable=False) as temporary:
             temporary.touch(0o600)
             temporary.write_bytes(content)

@@ -1,65 +1,66 @@
-"""Shards of encoded rows on disk. Any failure here costs only a recompute."""
+"""What a model computed, as tensors on disk, so that runs resume and share work. A failure costs a recompute."""
 
 import hashlib
 import json
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor, float64, tensor
+from torch import Tensor
 
 from calibrant.core.cache import ENCODED, cache_folder, read_entry, write_entry
 
-VERSION = 1
-"""Raise this whenever the same key would give different tensors."""
 SHARD_ROWS = 2048
-_RECORD = "record"
+_VERSION = 1  # Raise this whenever the same key would give different tensors.
+_CHECKSUM = "checksum"
 
 
-@dataclass(frozen=True)
-class Cost:
-    """What a shard's first computation found."""
-
-    seconds: float
-    truncated: int
+def digest(*parts: object) -> str:
+    text = json.dumps([_VERSION, *parts], sort_keys=True, default=str)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
-def shard_path(settings: object, rows_digest: str) -> Path:
-    key = hashlib.sha256(json.dumps([VERSION, settings], sort_keys=True, default=str).encode()).hexdigest()
-    return cache_folder(ENCODED) / key[:32] / f"{rows_digest[:32]}.safetensors"
+class TensorCache:
+    """A file of named tensors for each key, which is a hex digest. `settings` is all else that decides them."""
+
+    def __init__(self, settings: object, enabled: bool = True) -> None:
+        self._folder, self.enabled = digest(settings), enabled
+
+    def path(self, key: str) -> Path:
+        return cache_folder(ENCODED) / self._folder / f"{key[:32]}.safetensors"
+
+    def get(self, key: str) -> dict[str, Tensor] | None:
+        """None if the entry is absent or damaged."""
+        if not self.enabled:
+            return None
+        try:
+            stored = load(read_entry(self.path(key)))
+            return stored if stored.pop(_CHECKSUM).item() == _checksum(stored) else None
+        except (OSError, SafetensorError, KeyError, ValueError, TypeError, RuntimeError):
+            return None
+
+    def put(self, key: str, tensors: Mapping[str, Tensor]) -> None:
+        if self.enabled:
+            tensors = {name: part.cpu().contiguous() for name, part in tensors.items()}
+            write_entry(self.path(key), save(tensors | {_CHECKSUM: torch.tensor(_checksum(tensors))}))
+
+    def get_or_compute(self, key: str, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        if (tensors := self.get(key)) is None:
+            self.put(key, tensors := compute())
+        return tensors
 
 
-def read_shard(path: Path, into: Mapping[str, Tensor]) -> Cost | None:
-    """Fill `into` from the shard, or return None if it is absent or damaged."""
-    try:
-        stored = load(read_entry(path))
-        seconds, truncated, checksum = stored.pop(_RECORD).tolist()
-    except (OSError, SafetensorError, KeyError, ValueError, TypeError, RuntimeError):
-        return None
-    if _layout(stored) != _layout(into) or checksum != _checksum(stored, seconds, truncated):
-        return None
-    for name, part in into.items():
-        part.copy_(stored[name])
-    return Cost(seconds, int(truncated))
-
-
-def write_shard(path: Path, parts: Mapping[str, Tensor], cost: Cost) -> None:
-    values = [cost.seconds, float(cost.truncated)]
-    record = tensor([*values, _checksum(parts, *values)], dtype=float64)
-    write_entry(path, save({**parts, _RECORD: record}))
-
-
-def _layout(parts: Mapping[str, Tensor]) -> dict[str, object]:
-    return {name: (part.shape, part.dtype) for name, part in parts.items()}
-
-
-def _checksum(parts: Mapping[str, Tensor], *values: float) -> int:
-    checksum = zlib.crc32(repr(values).encode())
-    for name in sorted(parts):
-        checksum = zlib.crc32(parts[name].numpy().data, checksum)
+def _checksum(tensors: Mapping[str, Tensor]) -> int:
+    checksum = 0
+    for name, part in sorted(tensors.items()):
+        checksum = zlib.crc32(f"{name} {part.dtype} {part.shape}".encode(), checksum)
+        if part.numel():
+            checksum = zlib.crc32(
+                part.as_strided((part.numel(),), (1,)).view(torch.uint8).numpy().data, checksum
+            )
     return checksum
 
 

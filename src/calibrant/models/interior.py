@@ -26,7 +26,7 @@ class Interior:
     """
 
     network: Network
-    narrow: Callable[[Tensor], Tensor]
+    narrow: Callable[[Tensor], Tensor] = lambda logits: logits
 
     @property
     def module(self) -> nn.Module:

@@ -16,12 +16,12 @@ from torch import Tensor, nn
 from calibrant.core.encoded import Encoded, Inputs, Progress, Watcher, no_progress
 from calibrant.core.errors import InputError
 from calibrant.core.spill import empty_states
-from calibrant.models import cache as shards
 from calibrant.models import heads, huggingface, weights
 from calibrant.models.adapter import Adapter
 from calibrant.models.affine import AffineLayers
 from calibrant.models.anatomy import FEATURES, LAYER, LOGITS, VARIANCE, Anatomy, agree, check_finite
 from calibrant.models.batching import Batch
+from calibrant.models.cache import TensorCache, spans
 from calibrant.models.dropout import dropout_on
 from calibrant.models.inputs import TensorInputs, TextInputs
 from calibrant.models.interior import Interior
@@ -30,6 +30,8 @@ from calibrant.models.network import Network
 from calibrant.models.options import PromptTokenizer
 from calibrant.models.processes import ALONE, Processes
 from calibrant.models.workers import side_by_side, worker_count
+
+_COST = "cost"  # of a shard when it was first computed: its seconds, and the rows that were cut
 
 
 @dataclass(frozen=True)
@@ -155,9 +157,8 @@ class Model:
             widths = anatomy.widths | ({} if watcher is None else {VARIANCE: watcher.width})
             whole = {name: torch.empty(total, size, dtype=dtype) for name, size in widths.items()}
             states = empty_states({name: tap.width for name, tap in taps.items()}, total, dtype)
-            cache = cache and watcher is None
-            done = computed = truncated = 0
-            seconds = 0.0
+            store = TensorCache([self.settings, list(taps), self.edition], cache and watcher is None)
+            done, computed, spent = 0, 0, torch.zeros(2, dtype=torch.float64)
 
             def advance(rows: int) -> None:
                 nonlocal done
@@ -165,17 +166,13 @@ class Model:
                 progress(what, done, total)
 
             advance(0)
-            for span in shards.spans(total):
+            for span in spans(total):
                 shard = inputs.take(span)
                 assert isinstance(shard, TextInputs | TensorInputs)
                 parts = {name: part[span.start : span.stop] for name, part in whole.items()}
                 parts |= {LAYER + name: part[span.start : span.stop] for name, part in states.items()}
-                path = (
-                    shards.shard_path([self.settings, list(taps), self.edition], shard.digest())
-                    if cache
-                    else None
-                )
-                cost = None if path is None else shards.read_shard(path, parts)
+                key = shard.digest() if store.enabled else ""
+                cost = _fill(parts, store.get(key))
                 cached = cost is not None and self._still_holds(anatomy, shard, taps, parts)
                 if self._all_agree(processes, shard, cached) and cost is not None:
                     advance(len(span))
@@ -184,11 +181,10 @@ class Model:
                     for name, part in parts.items():
                         check_finite(part, span, what, "logits" if name == LOGITS else "hidden states")
                     computed += len(span)
-                    if path is not None:
-                        shards.write_shard(path, parts, cost)
-                truncated += cost.truncated
-                seconds += cost.seconds
-        return Encoding(_as_encoded(whole, states, inputs), truncated, computed, seconds)
+                    store.put(key, parts | {_COST: cost})
+                spent += cost
+        seconds, truncated = spent.tolist()
+        return Encoding(_as_encoded(whole, states, inputs), int(truncated), computed, seconds)
 
     def _compute(
         self,
@@ -200,7 +196,7 @@ class Model:
         advance: Callable[[int], None],
         processes: Processes,
         watcher: Watcher | None,
-    ) -> shards.Cost:
+    ) -> Tensor:
         network, start = self._network, time.perf_counter()
         rows = network.rows(shard, first)
         for part in into.values():
@@ -224,7 +220,7 @@ class Model:
         seconds = processes.total(torch.tensor(time.perf_counter() - start, dtype=torch.float64)).item()
         for part in into.values():
             part.copy_(processes.total(part))
-        return shards.Cost(seconds, rows.truncated)
+        return torch.tensor([seconds, rows.truncated], dtype=torch.float64)
 
     def _all_agree(self, processes: Processes, shard: TextInputs | TensorInputs, cached: bool) -> bool:
         """Whether every process has the shard in its cache."""
@@ -251,13 +247,10 @@ class Model:
         network = self._network
         with self._running(inputs) as anatomy, dropout_on(network.module):
             logits = torch.empty(passes, len(inputs), self.outputs, dtype=network.output_dtype)
-            for span in shards.spans(len(inputs)):
-                rows = network.rows(inputs.take(span), span.start)
-                for chosen in rows.plan(anatomy.dropout_budget):
-                    index, batch = torch.tensor(chosen) + span.start, rows.batch(chosen)
-                    for draw in range(passes):
-                        noisy = anatomy.noisy_logits(network.place(batch), seed, draw)
-                        logits[draw, index] = noisy.cpu().to(logits.dtype)
+            for index, batch in Interior(network).batches(inputs, anatomy.dropout_budget):
+                for draw in range(passes):
+                    noisy = anatomy.noisy_logits(network.place(batch), seed, draw)
+                    logits[draw, index] = noisy.cpu().to(logits.dtype)
         for drawn in logits:
             check_finite(drawn, range(len(inputs)), "", "logits under dropout")
         return logits
@@ -306,6 +299,15 @@ class Model:
             huggingface.save_weights(self.adapter.base() if self.adapter else self._original, folder)
             if self._network.tokenizer is not None:
                 self._network.tokenizer.save(folder)
+
+
+def _fill(parts: Mapping[str, Tensor], stored: Mapping[str, Tensor] | None) -> Tensor | None:
+    """Copy a cached shard into `parts` if it fits them, and give its cost."""
+    if stored is None or any(name not in stored or stored[name].shape != parts[name].shape for name in parts):
+        return None
+    for name, part in parts.items():
+        part.copy_(stored[name])
+    return stored[_COST]
 
 
 def _as_encoded(

@@ -53,15 +53,12 @@ class Panel:
         if teacher.predictor is None:
             into.copy_(teacher.logits(encoded))
             return cost.truncated
-        key = [[model.settings for model in teacher.models], teacher.identity()]
+        store = cache.TensorCache([[model.settings for model in teacher.models], teacher.identity()])
         for span in cache.spans(len(split)):
             rows = encoded.take(slice(span.start, span.stop))
             assert isinstance(rows.inputs, TextInputs)
-            shard = {"logits": torch.empty(len(span), *into.shape[1:])}
-            path = cache.shard_path(key, rows.inputs.digest())
-            if cache.read_shard(path, shard) is None:
-                shard["logits"].copy_(teacher.logits(rows))
-                cache.write_shard(path, shard, cache.Cost(0.0, 0))
+            if (shard := store.get(key := rows.inputs.digest())) is None:
+                store.put(key, shard := {"logits": teacher.logits(rows).float()})
             into[span.start : span.stop] = shard["logits"]
         return cost.truncated
 

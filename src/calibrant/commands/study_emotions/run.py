@@ -181,20 +181,16 @@ class _Bench:
         """The draws, their seconds, and the seconds of a plain pass beside them. Shards are cached, to resume."""
         model, seed = self._setup.checked.encoder.models[0], self._problem.seed
         assert isinstance(rows.inputs, TextInputs)
+        store = cache.TensorCache([model.settings, "dropout", DROPOUT_PASSES, seed])
         shards, seconds = [], torch.zeros(2, dtype=torch.float64)
         for first in range(0, len(rows), _ROWS_A_SHARD):
             progress("mc-dropout-full", first, len(rows))
             inputs = rows.inputs.take(range(first, min(first + _ROWS_A_SHARD, len(rows))))
-            path = cache.shard_path([model.settings, "dropout", DROPOUT_PASSES, seed], inputs.digest())
-            parts = {
-                "draws": torch.empty(DROPOUT_PASSES, len(inputs), model.outputs),
-                "plain": torch.empty(1),
-            }
-            if (cost := cache.read_shard(path, parts)) is None:
-                parts["plain"][0] = model.encode(inputs, layers=(), cache=False).seconds
-                start = time.perf_counter()
-                parts["draws"][:] = model.dropout_logits(inputs, DROPOUT_PASSES, seed)
-                cache.write_shard(path, parts, cost := cache.Cost(time.perf_counter() - start, 0))
-            shards.append(parts["draws"])
-            seconds += torch.tensor([cost.seconds, parts["plain"].item()])
+            if (shard := store.get(inputs.digest())) is None:
+                plain, start = model.encode(inputs, layers=(), cache=False).seconds, time.perf_counter()
+                draws = model.dropout_logits(inputs, DROPOUT_PASSES, seed).float()
+                shard = {"draws": draws, "seconds": torch.tensor([time.perf_counter() - start, plain])}
+                store.put(inputs.digest(), shard)
+            shards.append(shard["draws"])
+            seconds += shard["seconds"]
         return torch.cat(shards, 1), seconds[0].item(), seconds[1].item()

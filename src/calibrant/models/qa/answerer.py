@@ -17,12 +17,12 @@ from calibrant.core.errors import InputError
 from calibrant.core.memory import in_halves
 from calibrant.data.qa_judges import Question
 from calibrant.models import batching, huggingface, weights
+from calibrant.models.cache import TensorCache, digest
 from calibrant.models.dropout import FixedDropout, dropout_on
 from calibrant.models.qa.evidence import Answer, Reader, Reading, Steps, Trace, compact, condense
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.qa.noise import inserted_dropout, insertion_sites
-from calibrant.models.qa.store import TraceStore, digest
 from calibrant.models.tokenizer import Tokenizer
 
 _MOST_QUESTIONS = 32  # in a batch: generation keeps the logits of every step
@@ -78,7 +78,7 @@ class Answerer:
         self, questions: Sequence[Question], *, cache: bool = True, progress: Progress = no_progress
     ) -> list[Answer]:
         """One plain pass for each question that the cache does not hold."""
-        store, keys = TraceStore(self._key, cache), [_key(question) for question in questions]
+        store, keys = TensorCache(self._key, cache), [_key(question) for question in questions]
         with self._running():
             prompts = [self._reader.prompt(question) for question in questions]
             traces = {key: trace for key in set(keys) if (trace := store.get(key)) is not None}
@@ -135,7 +135,7 @@ class Answerer:
     ) -> list[Answer]:
         """The answers with `dropout` filled in. Masks depend on the seed, the pass and the question alone."""
         sites = [] if self.has_dropout else insertion_sites(self._module)
-        store, noisy = TraceStore(self._key, cache), []
+        store, noisy = TensorCache(self._key, cache), []
 
         def drawn(question: Question, answer: Answer, draw: int) -> Trace:
             masks = FixedDropout(int(digest(seed, _key(question)), 16), draw, 1, {})
@@ -165,7 +165,7 @@ class Answerer:
         progress: Progress = no_progress,
     ) -> list[Answer]:
         """Another model's answers, with this model's view of each added to its `members`."""
-        store, judged = TraceStore(self._key, cache), []
+        store, judged = TensorCache(self._key, cache), []
 
         def view(question: Question, answer: Answer) -> Trace:
             replayed = self._reader.replay(self._module, self._reader.prompt(question), answer.choices)
@@ -197,11 +197,9 @@ def _key(question: Question, answer: Answer | None = None, *draw: int) -> str:
     return digest(question.text, question.context, answer and answer.candidates.tolist(), draw)
 
 
-def _cached(store: TraceStore, key: str, compute: Callable[[], Trace]) -> Trace:
-    if (trace := store.get(key)) is None:
-        start = time.perf_counter()
-        store.put(key, trace := _timed(compute(), start))
-    return trace
+def _cached(store: TensorCache, key: str, compute: Callable[[], Trace]) -> Trace:
+    start = time.perf_counter()
+    return store.get_or_compute(key, lambda: _timed(compute(), start))
 
 
 def _timed(trace: Trace, start: float, sharers: int = 1) -> Trace:
