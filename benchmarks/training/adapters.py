@@ -1,4 +1,4 @@
-"""Train the adapters that the comparisons in docs/adapters.md run on.
+"""Train the adapters that the comparisons in docs/methods.md run on.
 
     python -m benchmarks.training.adapters [NAME ...] [--out runs/adapters]
 

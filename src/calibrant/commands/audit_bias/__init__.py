@@ -60,7 +60,7 @@ def audit_bias(
     """Find the edges of a GPT-2 or Llama-family model that carry a bias, ablate them, and measure the price.
 
     `model` and `finetuned` are names, folders or loaded models, which are never changed. A probe is "gender",
-    "nationality", a JSON file or a dict. docs/audit-bias.md describes every argument.
+    "nationality", a JSON file or a dict. docs/audits.md describes every argument.
     """
     given = dict(locals())
     request = BiasRequest(**{field.name: given[field.name] for field in fields(BiasRequest)})

@@ -57,7 +57,7 @@ def distill(
     """Train one small model on its teachers' scores, and save it in `out` as a model and as a predictor.
 
     `teacher` lists models, `finetune` ensembles and predictors. The result's `best` is the calibrated student.
-    The same call resumes a run that was stopped. docs/distill.md describes every argument.
+    The same call resumes a run that was stopped. docs/training.md describes every argument.
     """
     given = dict(locals())
     request = DistillRequest(

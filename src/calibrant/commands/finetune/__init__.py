@@ -183,7 +183,7 @@ def study_emotions(
     seed: int = 0,
     device: str | None = None,
 ) -> Comparison:
-    """Reproduce the emotion study. The same call resumes it. docs/emotion-study.md describes it.
+    """Reproduce the emotion study. The same call resumes it. docs/training.md describes it.
 
     `model` has been fine-tuned on GoEmotions already. Without one, `backbone` is fine-tuned into `out/model`.
     """
