@@ -11,7 +11,7 @@ from calibrant.core.encoded import Encoded, with_intercept
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.decisions import Targets, assess_drift, assess_policy, fit_detector
-from calibrant.decisions.abstention import Judged, Signals, fit_abstention
+from calibrant.decisions.abstention.rule import Judged, Signals, fit_abstention
 from calibrant.storage.records import read_record, write_record
 from tests.decisions.worlds import TASKS, binomial_slack, policy_for, sample, scored, seeded
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from calibrant.core.prediction import Prediction
-from calibrant.decisions.sets import conformal_quantile, fit_sets, rows_for
+from calibrant.decisions.sets.rule import conformal_quantile, fit_sets, rows_for
 from tests.decisions.worlds import TASKS, sample, scored, seeded
 
 

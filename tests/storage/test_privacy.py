@@ -14,7 +14,7 @@ from calibrant.core.method import Problem
 from calibrant.core.privacy import cohort_means, cohorts, distinct_rows, just_above
 from calibrant.core.task import Task
 from calibrant.decisions import Targets, fit_detector
-from calibrant.decisions.drift import two_sample_test, watched
+from calibrant.decisions.drift.two_sample import two_sample_test, watched
 from calibrant.decisions.ood.scores import Cosine
 from calibrant.decisions.targets import DETECTORS
 from calibrant.methods.blocks.posterior import LayerPosterior

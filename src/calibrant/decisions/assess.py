@@ -12,9 +12,9 @@ from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
 from calibrant.decisions.certify import percent
-from calibrant.decisions.drift import LEVEL, drift_test, watched
+from calibrant.decisions.drift.two_sample import LEVEL, drift_test, watched
 from calibrant.decisions.policy import Decisions, Policy, mean_confidence
-from calibrant.decisions.sets import Sets, rows_for
+from calibrant.decisions.sets.rule import Sets, rows_for
 
 Scored = tuple[Encoded, Prediction]
 

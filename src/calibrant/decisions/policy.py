@@ -10,12 +10,12 @@ from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 from calibrant.core.task import Task
-from calibrant.decisions.abstention import Abstention, Judged, Signals, fit_abstention
-from calibrant.decisions.drift import describe, watched
-from calibrant.decisions.ood.detector import Detector
-from calibrant.decisions.sets import Intervals, Sets, fit_sets
+from calibrant.decisions.abstention.rule import Abstention, Judged, Signals, fit_abstention
+from calibrant.decisions.drift.two_sample import describe, watched
+from calibrant.decisions.ood.rule import Detector
+from calibrant.decisions.sets.rule import Intervals, Sets, fit_sets
 from calibrant.decisions.targets import Targets
-from calibrant.decisions.thresholds import fit_thresholds
+from calibrant.decisions.thresholds.rule import fit_thresholds
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from numbers import Real
 from calibrant.core.errors import InputError, unknown_name
 from calibrant.core.task import Task
 from calibrant.decisions.ood.aggregators import BASE_SCORES, REPORT_ONLY_AGGREGATORS, SAVABLE_AGGREGATORS
-from calibrant.decisions.thresholds import RULES
+from calibrant.decisions.thresholds.rule import RULES
 
 DETECTORS = (
     *("default", "none", "max-softmax", "energy", "last-layer", "nearest-row"),

@@ -18,7 +18,7 @@ from calibrant.core.results import Results
 from calibrant.core.task import Task
 from calibrant.data import Columns
 from calibrant.decisions import Decisions
-from calibrant.decisions.drift import LEVEL, drift_test
+from calibrant.decisions.drift.two_sample import LEVEL, drift_test
 from calibrant.models import Model, is_tensor_data
 from calibrant.serving.deployed import LoadOptions
 from calibrant.serving.service import TaskService

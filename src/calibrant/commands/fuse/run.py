@@ -20,7 +20,7 @@ from calibrant.core.results import Results, header, strict
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
 from calibrant.data.cells import listed
-from calibrant.decisions.drift import describe
+from calibrant.decisions.drift.two_sample import describe
 from calibrant.engine.splitting import FOLDS
 from calibrant.methods.fusion.classifier import Classifier, class_indicators
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, POOLED, Fusion

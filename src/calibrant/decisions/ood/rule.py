@@ -13,7 +13,7 @@ from calibrant.core.privacy import just_above
 from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.decisions.certify import independent_rows, percent
-from calibrant.decisions.drift import describe
+from calibrant.decisions.drift.two_sample import describe
 from calibrant.decisions.ood.aggregators import Statistic, fit_scorer, one_class
 from calibrant.decisions.ood.prototypes import fit_prototypes
 from calibrant.decisions.ood.references import (
@@ -25,7 +25,7 @@ from calibrant.decisions.ood.references import (
     views_of,
 )
 from calibrant.decisions.ood.scores import Energy, MaxSoftmax, Scorer
-from calibrant.decisions.sets import conformal_quantile, rows_for
+from calibrant.decisions.sets.rule import conformal_quantile, rows_for
 from calibrant.decisions.targets import Targets
 
 LOGIT_SCORES = {"max-softmax": MaxSoftmax, "energy": Energy}

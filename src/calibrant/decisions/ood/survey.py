@@ -16,8 +16,8 @@ from calibrant.decisions.ood.aggregators import (
     SAVABLE_AGGREGATORS,
     aggregate,
 )
-from calibrant.decisions.ood.detector import LOGIT_SCORES, fit_base, fit_scoring, logit_scoring
 from calibrant.decisions.ood.references import choose_references, layer_scores, views_of
+from calibrant.decisions.ood.rule import LOGIT_SCORES, fit_base, fit_scoring, logit_scoring
 from calibrant.decisions.policy import Policy
 from calibrant.metrics import detection
 
