@@ -16,8 +16,11 @@ from calibrant.commands.audit_tempering.subjects import head_subject
 from calibrant.core.encoded import Encoded
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
-from calibrant.decisions import Targets, assess_drift, fit_detector, fit_policy
 from calibrant.decisions.certify import certify, independent_rows
+from calibrant.decisions.policy import fit_policy
+from calibrant.decisions.rule import Evidence
+from calibrant.decisions.sets.rule import Conformal
+from calibrant.decisions.targets import Targets
 
 from .cases import Case, drawn, sampled
 
@@ -91,18 +94,8 @@ class Traffic:
     def prediction(self):
         return likelihood_of(self.task).point(self.stock[0].logits)
 
-    def policy(self, targets, val, holdout=None, detector=None, seed=0):
-        predict = likelihood_of(self.task).point
-        return fit_policy(
-            self.task,
-            targets,
-            detector=detector,
-            val=val,
-            val_prediction=predict(val.logits),
-            holdout=holdout,
-            holdout_prediction=None if holdout is None else predict(holdout.logits),
-            seed=seed,
-        )
+    def predicted(self, rows):
+        return rows, likelihood_of(self.task).point(rows.logits)
 
     def rules(self, seed):
         rng, rows, accuracy = (
@@ -110,11 +103,12 @@ class Traffic:
             self.stock[0],
             None if self.kind == "regression" else 0.9,
         )
-        targets = Targets(min_accuracy=accuracy, set_coverage=0.9)
-        policy = self.policy(targets, self.sample(rng), self.sample(rng), seed=seed)
-        found = {"--set-coverage": 1 - self.mean(policy.sets.covered(self.prediction, rows.y))}
+        targets = Targets(min_accuracy=accuracy, set_coverage=0.9, detector="none")
+        val, holdout = (self.predicted(self.sample(rng)) for _ in range(2))
+        policy = fit_policy(targets, Evidence(self.task, None, val, holdout, seed))
+        found = {"--set-coverage": 1 - self.mean(policy.find(Conformal).covered(self.prediction, rows.y))}
         if accuracy:
-            answered = ~policy.apply(rows, self.prediction).abstain
+            answered = ~policy.apply(rows, self.prediction)["abstain"]
             right = metrics.correct(self.task, self.prediction, rows.y, policy.thresholds)
             found["--min-accuracy"] = self.mean(right, answered) < accuracy
         return found
@@ -130,9 +124,8 @@ class Traffic:
     def alarms(self, seed):
         rng = np.random.default_rng(seed)
         train, val, fresh = (self.sample(rng) for _ in range(3))
-        detector = fit_detector(self.task, train, val, Targets(), seed)
-        policy = self.policy(Targets(), val, detector=detector, seed=seed)
-        drift = assess_drift(policy, fresh, likelihood_of(self.task).point(fresh.logits))
+        policy = fit_policy(Targets(), Evidence(self.task, train, self.predicted(val), seed=seed))
+        drift = policy.monitor(*self.predicted(fresh))["drift"]
         return {"false alarms": drift["flagged"], "false drift": drift["drifted"]}
 
     @cached_property

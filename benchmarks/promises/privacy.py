@@ -14,6 +14,7 @@ import calibrant
 from benchmarks.common.data import SST2_MODEL, clinc150, rated, reference
 from calibrant.core.encoded import Encoded
 from calibrant.decisions.ood.references import layer_scores
+from calibrant.decisions.ood.rule import Detector
 from calibrant.methods.stack.members import states_at, unit_vectors
 from calibrant.metrics import detection
 from calibrant.models import TextInputs, open_model
@@ -23,7 +24,7 @@ from calibrant.storage.records import predictor_folder, read_record
 
 def closeness(package: Package, rows: Encoded) -> dict[str, list[Tensor]]:
     """Each attack's scores, at each layer and summed over them. Fitted rows would score high."""
-    detector = package.policy.detector
+    detector = package.policy.find(Detector)
     nearest = list(-layer_scores(detector.scoring.scorers, rows, classifier=True).T)
     votes = [
         unit_vectors((states_at(rows, depth.layer) - depth.centre) @ depth.projection, depth.bank.whitening)
@@ -50,7 +51,7 @@ def measure(model: str | Path, stack: calibrant.Stack | str = "stack", **options
         opened.encode(TextInputs(list(rows.text))).encoded
         for rows in (options.get("train", options["val"]), options["test"], clinc150()["oos_test"])
     )
-    score = package.policy.detector.score
+    score = package.policy.find(Detector).score
     found = {
         "Test NLL": f"{results['methods'][package.method]['metrics']['test']['nll']['value']:.4f}",
         "Out-of-scope AUROC": f"{detection(score(unseen), score(unusual))['auroc']:.3f}",

@@ -16,8 +16,10 @@ from benchmarks.common.data import DATA, SHARED, clinc150
 from calibrant.core.encoded import Encoded
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
-from calibrant.decisions import Targets, assess_ood, assess_policy, fit_detector, fit_policy
-from calibrant.decisions.ood.aggregators import BASE_SCORES, REPORT_ONLY_AGGREGATORS, SAVABLE_AGGREGATORS
+from calibrant.decisions.ood import BASE_SCORES, REPORT_ONLY_AGGREGATORS, SAVABLE_AGGREGATORS
+from calibrant.decisions.policy import fit_policy
+from calibrant.decisions.rule import Evidence
+from calibrant.decisions.targets import Targets
 from calibrant.models import Model, TextInputs, open_model
 
 FROZEN = "sentence-transformers/all-MiniLM-L6-v2"
@@ -91,17 +93,8 @@ def with_linear_head(name: str, train: Encoded, val: Encoded, test: Encoded, ood
 def measure(pair: Pair) -> dict:
     task, likelihood, targets = pair.task, likelihood_of(pair.task), Targets()
     val, test, ood = ((rows, likelihood.point(rows.logits)) for rows in (pair.val, pair.test, pair.ood))
-    policy = fit_policy(
-        task,
-        targets,
-        detector=fit_detector(task, pair.train, pair.val, targets, seed=0),
-        val=pair.val,
-        val_prediction=val[1],
-        holdout=None,
-        holdout_prediction=None,
-        seed=0,
-    )
-    found = assess_ood(task, policy, pair.train, pair.val, test, {"ood": ood}, seed=0)
+    evidence = Evidence(task, pair.train, val)
+    found = fit_policy(targets, evidence).measure(evidence, test, {}, {"ood": ood})
     detectors, layers = found["ood"]["ood"], found["ood_layers"]["ood"]
     aggregators = (*SAVABLE_AGGREGATORS, *REPORT_ONLY_AGGREGATORS)
     aggregated = [f"{base}-{aggregator}" for base in BASE_SCORES for aggregator in aggregators]
@@ -111,7 +104,7 @@ def measure(pair: Pair) -> dict:
         "its AUROC": layers["best"]["auroc"],
         "gap": layers["gap"],
         **{f"default: {key}": value for key, value in detectors["default"].items()},
-        "default: false alarms": assess_policy(policy, task, test, {})["detector"]["flagged"],
+        "default: false alarms": found["detector"]["flagged"],
         **{name: detectors[name]["auroc"] for name in ("max-softmax", "energy", "last-layer", *aggregated)},
     }
 

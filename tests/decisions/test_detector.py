@@ -7,11 +7,12 @@ import torch
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
-from calibrant.decisions import Targets, assess_ood, fit_detector
+from calibrant.decisions.ood import DETECTORS
 from calibrant.decisions.ood.references import choose_references
-from calibrant.decisions.targets import DETECTORS
+from calibrant.decisions.ood.rule import Detector, fit_detector
+from calibrant.decisions.targets import Targets
 from calibrant.metrics import detection
-from tests.decisions.worlds import TASKS, policy_for, sample, scored, seeded
+from tests.decisions.worlds import TASKS, evidence_for, policy_for, sample, scored, seeded
 
 TASK = TASKS["multiclass"]
 TRAIN, VAL, TEST = sample(TASK, 400, 0), sample(TASK, 300, 1), sample(TASK, 500, 2)
@@ -21,11 +22,15 @@ def detector_for(train=TRAIN, val=VAL, task=TASK, **targets):
     return fit_detector(task, train, val, Targets(**targets), seed=0)
 
 
+def survey(policy, train, val, test, ood):
+    return policy.measure(evidence_for(TASK, val, train=train), test, {}, ood)
+
+
 @pytest.fixture(scope="module")
 def comparison():
     sets = {str(shift): scored(TASK, sample(TASK, 500, 3, shift=shift)) for shift in (0, 1, 10)}
     policy = policy_for(TASK, VAL, detector=detector_for())
-    return assess_ood(TASK, policy, TRAIN, VAL, scored(TASK, TEST), sets, seed=0)
+    return survey(policy, TRAIN, VAL, scored(TASK, TEST), sets)
 
 
 def test_with_no_shift_every_detector_is_at_chance(comparison):
@@ -119,7 +124,7 @@ def test_it_falls_back_on_features_then_logits(kind, features, reads):
 
 def test_regression_has_no_softmax():
     with pytest.raises(InputError, match="no meaning"):
-        detector_for(task=TASKS["regression"], detector="max-softmax")
+        Targets(detector="max-softmax").check(TASKS["regression"])
 
 
 def test_too_few_rows():
@@ -148,10 +153,8 @@ def test_constant_dead_and_wide_layers_give_finite_scores():
         awkward(rows.take(slice(size))) for rows, size in ((TRAIN, 30), (VAL, 40), (TEST, 50))
     )
     policy = policy_for(TASK, val, detector=detector_for(train, val))
-    assert policy.detector.score(test).abs().max() < 100
-    json.dumps(
-        assess_ood(TASK, policy, train, val, scored(TASK, test), {"v": scored(TASK, val)}, 0), allow_nan=False
-    )
+    assert policy.find(Detector).score(test).abs().max() < 100
+    json.dumps(survey(policy, train, val, scored(TASK, test), {"v": scored(TASK, val)}), allow_nan=False)
 
 
 def test_the_default_bank_is_bounded_in_rows_and_layers():
@@ -170,6 +173,6 @@ def test_mutual_information_is_compared_when_there_is_some():
         return rows, replace(prediction, epistemic=torch.full((30,), level))
 
     val = Encoded(VAL.logits, targets=VAL.y)
-    found = assess_ood(TASK, policy_for(TASK, val), None, val, uncertain(0.1), {"far": uncertain(0.2)}, 0)
+    found = survey(policy_for(TASK, val), None, val, uncertain(0.1), {"far": uncertain(0.2)})
     assert found["ood"]["far"]["mutual-information"]["auroc"] == 1
     assert "default" not in found["ood"]["far"] and found["ood_layers"]["far"]["gap"] is None

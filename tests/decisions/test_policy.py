@@ -1,5 +1,5 @@
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +10,18 @@ from sklearn.preprocessing import scale
 from calibrant.core.encoded import Encoded, with_intercept
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
-from calibrant.decisions import Targets, assess_drift, assess_policy, fit_detector
-from calibrant.decisions.abstention.rule import Judged, Signals, fit_abstention
+from calibrant.decisions.abstention.rule import Abstention, Labelled, Signals, fit_abstention
+from calibrant.decisions.ood.rule import Detector, fit_detector
+from calibrant.decisions.sets.rule import Conformal
+from calibrant.decisions.targets import Targets
 from calibrant.storage.records import read_record, write_record
-from tests.decisions.worlds import TASKS, binomial_slack, policy_for, sample, scored, seeded
+from tests.decisions.worlds import TASKS, binomial_slack, evidence_for, policy_for, sample, scored, seeded
 
 TASK = TASKS["multiclass"]
+
+
+def assess_drift(policy, rows, prediction):
+    return policy.monitor(rows, prediction)["drift"]
 
 
 def full_policy(task, rows=400, **targets):
@@ -34,8 +40,8 @@ def test_200_draws_keep_the_promise_and_answer_most_rows():
         val, holdout = (sample(TASK, 400, 2 * seed + part, sharpness=12) for part in (1, 2))
         policy = policy_for(TASK, val, holdout, seed=seed, min_accuracy=0.95, set_coverage=0.95)
         decisions = policy.apply(*world)
-        answered = ~decisions.abstain
-        coverage = (world[1].mean * decisions.sets).sum(1).mean()
+        answered = ~decisions["abstain"]
+        coverage = (world[1].mean * decisions["set"]).sum(1).mean()
         outcomes.append((truth[answered].mean() < 0.95, answered.double().mean(), coverage))
     missed, answered, coverage = np.mean(outcomes, 0)
     assert missed <= 0.1 + binomial_slack(0.1, 200)
@@ -57,7 +63,7 @@ def test_the_score_that_ranks_errors_best_on_val_is_chosen(telling, chosen):
         signal = torch.randn(1000, 3, generator=seeded(seed), dtype=torch.float64)
         prediction = Prediction(signal, total=(-signal[:, 1]).exp(), epistemic=(-signal[:, 2]).exp())
         correct = signal @ torch.tensor(telling).double() > -0.5
-        return Judged(Signals(prediction, signal[:, 0].sigmoid(), None), correct, None)
+        return Labelled(Signals(prediction, signal[:, 0].sigmoid(), None), correct, None)
 
     abstention, fresh = fit_abstention(judged(0), judged(1), 0.95, 0.9, seed=0), judged(2)
     assert abstention.score == chosen
@@ -73,8 +79,13 @@ def test_the_score_that_ranks_errors_best_on_val_is_chosen(telling, chosen):
 
 def test_holdout_changes_only_the_certificate_and_the_sets():
     one, other = (full_policy(TASKS["multilabel"], rows, thresholds="f1") for rows in (400, 300))
-    assert torch.equal(one.thresholds, other.thresholds) and one.abstention.score == other.abstention.score
-    assert one.detector.threshold == other.detector.threshold and one.sets != other.sets
+    assert (
+        torch.equal(one.thresholds, other.thresholds)
+        and one.find(Abstention).score == other.find(Abstention).score
+    )
+    assert one.find(Detector).threshold == other.find(Detector).threshold and one.find(
+        Conformal
+    ) != other.find(Conformal)
 
 
 def test_flagged_rows_abstain_and_the_certificate_counts_on_it():
@@ -82,9 +93,9 @@ def test_flagged_rows_abstain_and_the_certificate_counts_on_it():
     detector = fit_detector(TASK, None, val, Targets(), seed=0)
     holdout.layers["2"][:100] += 10
     holdout.y[:100] = (holdout.y[:100] + 1) % 4
-    assert not policy_for(TASK, val, holdout, min_accuracy=0.9).abstention.certificate.certified
+    assert not policy_for(TASK, val, holdout, min_accuracy=0.9).find(Abstention).certificate.certified
     decisions = policy_for(TASK, val, holdout, detector, min_accuracy=0.9).apply(*scored(TASK, holdout))
-    assert decisions.ood[:100].all() and torch.equal(decisions.abstain, decisions.ood)
+    assert decisions["ood"][:100].all() and torch.equal(decisions["abstain"], decisions["ood"])
 
 
 @pytest.mark.parametrize("kind", TASKS)
@@ -95,13 +106,11 @@ def test_a_saved_policy_decides_each_row_alone_as_the_fitted_one_did_in_a_batch(
     loaded = read_record(tmp_path)
     assert loaded.layers == ("1", "2", "3") and loaded.warnings == ()
     alone = [loaded.apply(rows.take(slice(i, i + 1)), prediction.take(slice(i, i + 1))) for i in range(20)]
-    absent = {"confidence", "abstain", "sets"} if kind == "regression" else {"low", "high"}
-    for name in (field.name for field in fields(whole)):
-        if name in absent:
-            assert getattr(whole, name) is None
-        else:
-            found = torch.cat([getattr(decisions, name) for decisions in alone])
-            torch.testing.assert_close(found, getattr(whole, name), atol=1e-4, rtol=0)
+    middle = ["low", "high"] if kind == "regression" else ["confidence", "abstain", "set"]
+    assert list(whole) == ["prediction", *middle, "ood_score", "ood"]
+    torch.testing.assert_close(
+        {name: torch.cat([one[name] for one in alone]) for name in whole}, whole, atol=1e-4, rtol=0
+    )
 
 
 @pytest.mark.parametrize("kind", TASKS)
@@ -109,7 +118,12 @@ def test_a_saved_policy_decides_each_row_alone_as_the_fitted_one_did_in_a_batch(
 def test_results_are_strict_json_and_shifts_need_no_labels(kind, rows):
     task, certified = TASKS[kind], rows == 400
     policy, shift = full_policy(task, rows), replace(sample(task, 50, 4, shift=10), targets=None)
-    results = assess_policy(policy, task, scored(task, sample(task, 2000, 3)), {"far": scored(task, shift)})
+    results = policy.measure(
+        evidence_for(task, sample(task, 400, 1)),
+        scored(task, sample(task, 2000, 3)),
+        {"far": scored(task, shift)},
+        {},
+    )
     assert json.loads(json.dumps(results, allow_nan=False)) == results
     assert results["detector"]["shifts"]["far"] == {"rows": 50, "flagged": 1}
     sets = results["sets"]
@@ -126,7 +140,10 @@ def test_results_are_strict_json_and_shifts_need_no_labels(kind, rows):
 def test_grouped_holdout_rows_count_once():
     holdout = replace(sample(TASK, 400, 2), groups=torch.arange(400) % 5)
     policy = policy_for(TASK, sample(TASK, 400, 1), holdout, min_accuracy=0.8, set_coverage=0.9)
-    assert policy.sets.rows == policy.abstention.certificate.rows == 5 and len(policy.warnings) == 2
+    assert (
+        policy.find(Conformal).rows == policy.find(Abstention).certificate.rows == 5
+        and len(policy.warnings) == 2
+    )
 
 
 def test_drift_raises_false_alarms_at_the_stated_rate():

@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from calibrant.core.prediction import Prediction
-from calibrant.decisions.sets.rule import conformal_quantile, fit_sets, rows_for
+from calibrant.decisions.conformal import conformal_quantile, rows_for
+from calibrant.decisions.sets.rule import fit_sets
 from tests.decisions.worlds import TASKS, sample, scored, seeded
 
 

@@ -3,7 +3,7 @@ import torch
 from sklearn.metrics import precision_recall_curve
 
 from calibrant.core.prediction import Prediction
-from calibrant.decisions import fit_thresholds
+from calibrant.decisions.thresholds.rule import fit_thresholds
 from tests.decisions.worlds import TASKS, sample, scored, seeded
 
 TASK = TASKS["multilabel"]

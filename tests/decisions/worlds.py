@@ -5,7 +5,9 @@ import torch
 from calibrant.core.encoded import Encoded
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
-from calibrant.decisions import Targets, fit_policy
+from calibrant.decisions.policy import fit_policy
+from calibrant.decisions.rule import Evidence
+from calibrant.decisions.targets import Targets
 
 TASKS = {
     "multiclass": Task("multiclass", tuple("abcd")),
@@ -39,17 +41,14 @@ def scored(task, rows):
     return rows, likelihood_of(task).point(rows.logits)
 
 
+def evidence_for(task, val, holdout=None, train=None, seed=0):
+    return Evidence(task, train, scored(task, val), None if holdout is None else scored(task, holdout), seed)
+
+
 def policy_for(task, val, holdout=None, detector=None, seed=0, **targets):
-    return fit_policy(
-        task,
-        Targets(**targets),
-        detector=detector,
-        val=val,
-        val_prediction=scored(task, val)[1],
-        holdout=holdout,
-        holdout_prediction=None if holdout is None else scored(task, holdout)[1],
-        seed=seed,
-    )
+    evidence = evidence_for(task, val, holdout, seed=seed)
+    evidence.shared["detector"] = detector
+    return fit_policy(Targets(**targets), evidence)
 
 
 def binomial_slack(rate, draws):

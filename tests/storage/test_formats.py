@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import math
 import re
@@ -11,6 +10,7 @@ import torch
 
 import calibrant
 from calibrant.core.records import RECORD_TYPES
+from calibrant.decisions.drift.rule import Drift
 from calibrant.storage.records import read_record, write_record
 from tests.storage.format_cases import CASES, FIXTURES, members, network, rows
 
@@ -52,9 +52,9 @@ def test_a_predictor_of_a_module_in_memory_asks_for_it():
 
 
 def test_awkward_values_survive_the_round_trip(tmp_path):
-    policy, shared = read_record(SAVED[0]).policy, torch.arange(6.0).view(2, 3)
+    shared = torch.arange(6.0).view(2, 3)
     usual = {"$tensor": shared.T, "é\n": shared[0]}
-    write_record(tmp_path, dataclasses.replace(policy, usual=usual, mean_confidence=-math.inf))
+    write_record(tmp_path, Drift(usual, mean_confidence=-math.inf))
     again = read_record(tmp_path)
     torch.testing.assert_close(again.usual, usual)
-    assert again.mean_confidence == -math.inf and again.task == policy.task
+    assert again.mean_confidence == -math.inf

@@ -13,10 +13,12 @@ from calibrant.core.likelihood import likelihood_of
 from calibrant.core.method import Problem
 from calibrant.core.privacy import cohort_means, cohorts, distinct_rows, just_above
 from calibrant.core.task import Task
-from calibrant.decisions import Targets, fit_detector
-from calibrant.decisions.drift.two_sample import two_sample_test, watched
+from calibrant.decisions.drift.rule import Drift, watched
+from calibrant.decisions.drift.two_sample import two_sample_test
+from calibrant.decisions.ood import DETECTORS
+from calibrant.decisions.ood.rule import Detector, fit_detector
 from calibrant.decisions.ood.scores import Cosine
-from calibrant.decisions.targets import DETECTORS
+from calibrant.decisions.targets import Targets
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.posterior.curvature import kronecker
 from calibrant.methods.registry import ENTRIES
@@ -154,7 +156,7 @@ def test_no_detector_or_drift_sample_saves_a_row_unless_asked(name, tmp_path):
     train, val = awkward(task, 1), awkward(task, 2)
     detector = fit_detector(task, train, val, Targets(detector=name), seed=0)
     policy = saved(policy_for(task, val, detector=detector), tmp_path)
-    states, scalars = list(train.layers.values()), [detector.score(val), *watched(task, val.logits).values()]
+    states, scalars = list(train.layers.values()), [detector.score(val), watched(task, val)[1]]
     for layer, scorer in detector.scoring.scorers.items():
         if hasattr(scorer, "whitening"):
             unit = F.normalize(train.layers[layer]) if name == "default" else train.layers[layer]
@@ -202,7 +204,7 @@ def test_a_cutoff_moves_off_its_row_but_past_no_other():
 @pytest.mark.parametrize("name", ["stack", "stack-regression", "laplace-full"])
 def test_a_released_sample_of_single_scores_still_shows_drift(name):
     policy = read_record(FIXTURES / "format-1" / name).policy
-    for usual in (policy.detector.usual, *policy.usual.values()):
+    for usual in (policy.find(Detector).usual, *policy.find(Drift).usual.values()):
         for values in (usual[::2], usual + usual.std()):
             expected = ks_2samp(usual, values, method="asymp")
             distance, p_value = two_sample_test(usual, values, only_larger=False)

@@ -19,12 +19,14 @@ class Task(Record, tag="task"):
     A binary task has two labels, negative then positive, and one column: the positive label's. A model with
     two logits is reduced to their difference. Targets are int64 class indices, (rows,), for `multiclass`,
     and floats, (rows, width), otherwise. With `options`, a multi-class task is multiple choice: the labels are
-    the letters of a question's options, and a row may have fewer options than there are letters.
+    the letters of a question's options, and a row may have fewer options than there are letters. With `judged`, a
+    binary task's unit is the model's own proposal, such as an answer, and its target says whether that is right.
     """
 
     kind: TaskKind
     labels: tuple[str, ...]
     options: bool = False
+    judged: str | None = None
 
     @property
     def name(self) -> str:

@@ -1,21 +1,17 @@
-"""From probabilities to decisions: label thresholds, abstention, conformal sets, unusual inputs and drift."""
+"""From probabilities to decisions. A rule is a folder here, and a name in `RULES`.
 
-from calibrant.decisions.assess import assess_drift, assess_policy
-from calibrant.decisions.ood.rule import Detector, fit_detector
-from calibrant.decisions.ood.survey import assess_ood
-from calibrant.decisions.policy import Decisions, Policy, fit_policy
-from calibrant.decisions.targets import Targets
-from calibrant.decisions.thresholds.rule import fit_thresholds
+__init__.py    `Settings`, its options. It imports neither torch nor pandas, so that `--help` is quick.
+rule.py        `RULE`, a `Rule`: its fit, its columns and its measurement.
+page.py        `SECTION`, a `Section`: its headlines, remarks and figures, for the section.html beside it.
+"""
 
-__all__ = [
-    "Decisions",
-    "Detector",
-    "Policy",
-    "Targets",
-    "assess_drift",
-    "assess_ood",
-    "assess_policy",
-    "fit_detector",
-    "fit_policy",
-    "fit_thresholds",
-]
+from importlib import import_module
+from types import ModuleType
+
+RULES = ("thresholds", "abstention", "sets", "ood", "drift")
+"""In the order of their options, columns and remarks."""
+
+
+def modules(part: str = "") -> list[ModuleType]:
+    """Each rule's package, or one module of each."""
+    return [import_module(f"{__name__}.{name}.{part}".rstrip(".")) for name in RULES]

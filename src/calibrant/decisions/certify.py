@@ -17,8 +17,8 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
+import scipy  # Its parts load on first use, and prediction uses none.
 import torch
-from scipy import special, stats
 from torch import Tensor
 
 from calibrant.core.privacy import just_above
@@ -98,7 +98,7 @@ def certify(
     thresholds = val.candidates()
     shares = _plan(val, thresholds, len(kept), risk, delta)
     answered, errors = holdout.count(thresholds)
-    p_values = stats.binom.cdf(errors, answered, risk)
+    p_values = scipy.stats.binom.cdf(errors, answered, risk)
     if groups is not None and len(kept) < len(groups):
         members = np.unique(groups.numpy(), return_inverse=True)[1]
         p_values = np.maximum(p_values, [every.p_value(cut, members, risk) for cut in thresholds])
@@ -168,13 +168,13 @@ class _Rows:
         rows = min(
             len(wrong), len(wrong) ** 2 * rate * (1 - rate) / (totals @ totals) if totals.any() else np.inf
         )
-        return float(special.betainc(rows * (1 - rate), rows * rate + 1, 1 - risk))
+        return float(scipy.special.betainc(rows * (1 - rate), rows * rate + 1, 1 - risk))
 
 
 def _allowed_errors(answered: np.ndarray, risk: float, level: float) -> np.ndarray:
     """The most errors with which the test still passes, or −1."""
-    errors = stats.binom.ppf(level, answered, risk)
-    return errors - (stats.binom.cdf(errors, answered, risk) > level)
+    errors = scipy.stats.binom.ppf(level, answered, risk)
+    return errors - (scipy.stats.binom.cdf(errors, answered, risk) > level)
 
 
 def _plan(val: _Rows, thresholds: np.ndarray, rows: int, risk: float, delta: float) -> np.ndarray:
@@ -186,7 +186,7 @@ def _plan(val: _Rows, thresholds: np.ndarray, rows: int, risk: float, delta: flo
     coverage = answered / max(len(val.scores), 1)
     expected = np.floor(rows * coverage)
     allowed = _allowed_errors(expected, risk, delta)
-    chance = stats.betabinom.cdf(allowed, expected, errors + 0.5, answered - errors + 0.5)
+    chance = scipy.stats.betabinom.cdf(allowed, expected, errors + 0.5, answered - errors + 0.5)
     start = np.flatnonzero(chance >= 0.99 * chance.max())[-1]
     shares = np.zeros(len(thresholds))
     for wanted in (coverage[start] * 0.6, coverage[start] * 1.4):
@@ -210,7 +210,10 @@ def _rows_needed(seen: _Rows, rows: int, risk: float, delta: float) -> int | Non
 
     def enough(size: int) -> bool:
         expected = np.floor(size * coverage)
-        return stats.binom.cdf(_allowed_errors(expected, risk, delta), expected, rate).max() >= _PLANNED_POWER
+        return (
+            scipy.stats.binom.cdf(_allowed_errors(expected, risk, delta), expected, rate).max()
+            >= _PLANNED_POWER
+        )
 
     sizes = [math.ceil(first * 1.1**step) for step in range(_SIZE_STEPS)]
     if rate.min() >= risk or not enough(sizes[-1]):

@@ -12,7 +12,8 @@ from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError, NotApplicable, unknown_name
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results, header, strict
-from calibrant.decisions import assess_ood, assess_policy, fit_thresholds
+from calibrant.decisions.policy import missed_target_warnings
+from calibrant.decisions.thresholds.rule import fit_thresholds
 from calibrant.engine.choices import Choice
 from calibrant.engine.fit import Deployer
 from calibrant.engine.setup import Checked, Request, Setup, check, encode
@@ -20,7 +21,7 @@ from calibrant.methods.crossfit import CrossFit
 from calibrant.methods.registry import BASELINE
 from calibrant.scoring.judge import Judge
 from calibrant.scoring.selection import Selection, select_method
-from calibrant.scoring.verdict import base_rate_warnings, comparison_verdict, missed_target_warnings
+from calibrant.scoring.verdict import base_rate_warnings, comparison_verdict
 from calibrant.serving.deployed import Deployed
 
 log = logging.getLogger("calibrant")
@@ -141,12 +142,6 @@ def run_compare(
         ),
         **_assess_decisions(contest, selected),
     }
-    if policy.thresholds is not None:
-        results["thresholds"] = {
-            "rule": checked.request.targets.thresholds,
-            "values": dict(zip(task.labels, policy.thresholds.tolist(), strict=True)),
-            "untuned": judges["test"].untuned(contest.prediction(selected, "test")),
-        }
     results["verdict"] = comparison_verdict(results, forced=select is not None)
     results["warnings"] = (
         base_rate_warnings(results) + missed_target_warnings(results) + list(policy.warnings) + warnings
@@ -256,7 +251,6 @@ def _describe_splits(setup: Setup, judges: dict[str, Judge]) -> dict[str, Result
 
 def _assess_decisions(contest: Contest, selected: str) -> Results:
     setup, policy = contest.setup, contest.deployed(selected).package.policy
-    task, problem = setup.checked.encoder.task, setup.problem
 
     def outcome(split: str) -> tuple[Encoded, Prediction]:
         rows, given = setup.parts[split], setup.checked.splits.get(split)
@@ -264,7 +258,4 @@ def _assess_decisions(contest: Contest, selected: str) -> Results:
         return replace(rows, targets=None) if coarse else rows, contest.prediction(selected, split)
 
     shifts, ood = ({name: outcome(name) for name in contest.named(role)} for role in ("shift", "ood"))
-    results: Results = dict(assess_policy(policy, task, outcome("test"), shifts))
-    if ood:
-        results |= assess_ood(task, policy, problem.train, problem.val, outcome("test"), ood, problem.seed)
-    return results
+    return policy.measure(contest.deployer.evidence(contest.fitted[selected]), outcome("test"), shifts, ood)

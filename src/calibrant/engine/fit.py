@@ -2,11 +2,13 @@
 
 import logging
 from dataclasses import replace
-from functools import cached_property
+from typing import Any
 
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import NotApplicable
-from calibrant.decisions import Detector, Targets, fit_detector, fit_policy
+from calibrant.decisions.policy import fit_policy
+from calibrant.decisions.rule import Evidence, Predicted
+from calibrant.decisions.targets import Targets
 from calibrant.engine.choices import Choice, choice_of
 from calibrant.engine.setup import Request, Setup, check, encode
 from calibrant.methods.crossfit import CrossFit
@@ -19,17 +21,16 @@ log = logging.getLogger("calibrant")
 
 
 class Deployer:
-    """The detector does not depend on the method, so all of a run's predictors share one."""
+    """All of a run's predictors share the rules' work that does not depend on the method."""
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+        self._shared: dict[str, Any] = {}
 
-    @cached_property
-    def detector(self) -> Detector | None:
-        problem, checked = self.setup.problem, self.setup.checked
-        return fit_detector(
-            checked.encoder.task, problem.train, problem.val, checked.request.targets, problem.seed
-        )
+    def evidence(self, fitted: CrossFit, holdout: Predicted | None = None) -> Evidence:
+        problem = self.setup.problem
+        val, task = (problem.val, fitted.out_of_fold), self.setup.checked.encoder.task
+        return Evidence(task, problem.train, val, holdout, problem.seed, self._shared)
 
     def targets(self, name: str) -> Targets:
         """`map` is the model as it is, so it gets thresholds only if the user names a rule."""
@@ -43,17 +44,9 @@ class Deployer:
 
     def deploy(self, name: str, fitted: CrossFit) -> Deployed:
         problem, checked, predictor = self.setup.problem, self.setup.checked, fitted.fit.predictor
-        encoder, holdout = checked.encoder, self.setup.parts.get("holdout")
-        policy = fit_policy(
-            encoder.task,
-            self.targets(name),
-            detector=self.detector,
-            val=problem.val,
-            val_prediction=fitted.out_of_fold,
-            holdout=holdout,
-            holdout_prediction=None if holdout is None else predictor.predict(holdout, problem.runner),
-            seed=problem.seed,
-        )
+        encoder, rows = checked.encoder, self.setup.parts.get("holdout")
+        holdout = None if rows is None else (rows, predictor.predict(rows, problem.runner))
+        policy = fit_policy(self.targets(name), self.evidence(fitted, holdout))
         if not predictor.reads_members:
             encoder = replace(encoder, models=encoder.models[:1])
         package = Package(

@@ -16,7 +16,7 @@ from calibrant.core.settings import check_choice, check_count
 from calibrant.core.task import Task, parse_task_kind
 from calibrant.data import Columns, Table, read_label_map, read_label_names
 from calibrant.data.options import has_options, option_task, wants_options
-from calibrant.decisions import Targets
+from calibrant.decisions.targets import Targets
 from calibrant.engine.choices import Choice
 from calibrant.engine.splitting import FIXED_ROLES, Layout, lay_out, usable_unlabelled
 from calibrant.models import Model

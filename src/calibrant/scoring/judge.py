@@ -53,11 +53,6 @@ class Judge:
             )
             entry.setdefault("changed", {})[self.name] = int(differs.reshape(len(differs), -1).any(1).sum())
 
-    def untuned(self, prediction: Prediction) -> Results:
-        """What thresholds change, as it would be at 0.5."""
-        estimates = self.scorer.score(prediction).estimates
-        return {key: estimates[key] for key in ("accuracy", "micro_f1", "macro_f1")}
-
     def describe(self) -> Results:
         coarse = {} if self.coarse is None else {"labels": self.task.labels}
         return {"base_rate_nll": self.scorer.base_rate_nll} | coarse

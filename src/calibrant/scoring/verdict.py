@@ -1,13 +1,10 @@
 """The findings in plain words."""
 
-from scipy import stats
-
 from calibrant.core.results import Results
-from calibrant.decisions.certify import percent
+from calibrant.decisions.policy import failed_promises
 from calibrant.methods.registry import BASELINE
 
 _TIE = 5e-5  # less than the last digit that is shown
-_SURPRISE = 0.01  # a shortfall is beyond chance if it is rarer than this
 
 
 def _nll(results: Results, method: str, split: str) -> float:
@@ -48,47 +45,6 @@ def _versus_guess(results: Results, method: str, split: str) -> str | None:
 def _ending(results: Results) -> str:
     outcome = _versus_guess(results, results["selected"], "test")
     return f", which is {outcome} than guessing the base rates." if outcome else "."
-
-
-def failed_promises(results: Results) -> list[str]:
-    """Each target that the saved rules could not be certified for, or clearly miss on test."""
-    found = []
-    if (rule := results.get("abstention")) and not rule["certified"]:
-        found.append(
-            f"The target of {percent(rule['target'])} accuracy could not be certified, so every row abstains."
-        )
-    elif rule and _falls_short(rule["accuracy"], round(rule["rows"] * rule["answered"]), rule["target"]):
-        found.append(
-            f"The target of {percent(rule['target'])} accuracy is missed on test: {rule['accuracy']:.1%} of the "
-            "answers are right."
-        )
-    if (rule := results.get("sets")) and not rule["certified"]:
-        useless = (
-            "every interval is unbounded" if rule["kind"] == "intervals" else "every set holds every label"
-        )
-        found.append(
-            f"The target of {percent(rule['target'])} coverage could not be certified, so {useless}."
-        )
-    elif rule and _sets_fall_short(rule):
-        found.append(
-            f"The target of {percent(rule['target'])} coverage is missed on test, where it is {rule['coverage']:.1%}."
-        )
-    return found
-
-
-def _falls_short(share: float | None, rows: int, target: float) -> bool:
-    return share is not None and stats.binom.cdf(round(rows * share), rows, target) < _SURPRISE
-
-
-def _sets_fall_short(rule: Results) -> bool:
-    """Coverage is promised on average over holdouts, so their noise counts beside that of the test rows."""
-    if rule["coverage"] is None:
-        return False
-    rows, held, target = rule["rows"], rule["holdout_rows"] + 1, rule["target"]
-    return (
-        stats.betabinom.cdf(round(rows * rule["coverage"]), rows, held * target, held * (1 - target))
-        < _SURPRISE
-    )
 
 
 def _losses(results: Results) -> list[str]:
@@ -155,14 +111,3 @@ def base_rate_warnings(results: Results) -> list[str]:
             f"With {selected} it does better."
         )
     return warnings
-
-
-def missed_target_warnings(results: Results) -> list[str]:
-    """A warning if the answered test rows fall below the promised accuracy by more than chance allows."""
-    rule = results.get("abstention")
-    if not rule or not _falls_short(rule["accuracy"], round(rule["rows"] * rule["answered"]), rule["target"]):
-        return []
-    return [
-        f"On test, {rule['accuracy']:.1%} of the answered rows are right, which is clearly below the target of "
-        f"{rule['target']:.1%}. These rows may differ from the holdout rows."
-    ]

@@ -1,10 +1,8 @@
 """A saved `fuse` predictor at work: on new rows, and on labelled ones."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -17,8 +15,8 @@ from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results
 from calibrant.core.task import Task
 from calibrant.data import Columns
-from calibrant.decisions import Decisions
-from calibrant.decisions.drift.two_sample import LEVEL, drift_test
+from calibrant.decisions.drift.rule import Drift
+from calibrant.decisions.policy import Policy
 from calibrant.models import Model, is_tensor_data
 from calibrant.serving.deployed import LoadOptions
 from calibrant.serving.service import TaskService
@@ -32,15 +30,11 @@ from calibrant.storage.package import ModelReference
 
 
 def class_frame(task: Task, prediction: Prediction) -> pd.DataFrame:
-    decisions = Decisions(metrics.predicted(task, prediction), metrics.confidence(task, prediction))
-    return prediction_frame(task, prediction, decisions)
+    return prediction_frame(task, prediction, Policy(task).apply(Encoded(prediction.mean), prediction))
 
 
-def distances(scaled: Tensor, ids: Sequence[str], groups: Tensor) -> tuple[Tensor, Encoded]:
-    """What is tested for drift: each item's distance from the centre, and the items with their groups."""
-    first = torch.from_numpy(np.unique(ids, return_index=True)[1]).sort().values
-    values = scaled.norm(dim=1)[first]
-    return values, Encoded(values, groups=groups[first])
+def as_items(scaled: Tensor, groups: Tensor) -> Encoded:
+    return Encoded(scaled[:, :0], scaled, groups=groups)
 
 
 class DeployedFusion(TaskService[FusionPackage, Tensor]):
@@ -94,13 +88,15 @@ class DeployedFusion(TaskService[FusionPackage, Tensor]):
 
     def _assess(self, results: Results, split: Split, found: Tensor, groups: Tensor) -> None:
         task, seed = self.package.task, results["seed"]
-        drift = self._drift(*distances(found, split.ids(), groups)) | {"rows": len(split)}
+        policy = Policy(task, (Drift({"distance": self.package.usual}, self.package.likeness),))
+        prediction = self.package.classifier.predict(found)
+        drift = policy.monitor(as_items(found, groups), prediction)["drift"]
         entry: Results = {"status": "ok", "reason": None, "passes": len(self.package.models)}
         results |= {"methods": {self.method: entry}, "drift": drift}
         if split.rows.targets is None:
             results["verdict"] = f"{drift['statement']} With no labels, the predictor's accuracy is unknown."
             return
-        targets, prediction = torch.tensor(split.rows.targets), self.package.classifier.predict(found)
+        targets = torch.tensor(split.rows.targets)
         scorer = ClassScorer(task, targets, groups=groups, seed=seed)
         entry["metrics"] = {"test": (scores := scorer.score(prediction).estimates)}
         results["splits"]["test"]["base_rate_nll"] = scorer.base_rate_nll
@@ -112,18 +108,3 @@ class DeployedFusion(TaskService[FusionPackage, Tensor]):
             f"NLL {scores['nll']['value']:.4f} and calibration error {scores['ece']['value']:.1%}."
         )
         results["warnings"] = scorer.base_rate_warning(self.method, scores)
-
-    def _drift(self, values: Tensor, items: Encoded) -> Results:
-        distance, p_value = drift_test(
-            self.package.usual, self.package.likeness, values, items, only_larger=False
-        )
-        shown = "p < 0.001" if p_value < 0.001 else f"p = {p_value:.2g}"
-        finding = "differ from" if p_value <= LEVEL else "show no drift from"
-        return {
-            "drifted": p_value <= LEVEL,
-            "level": LEVEL,
-            "p_value": p_value,
-            "p_values": {"distance": p_value},
-            "distances": {"distance": distance},
-            "statement": f"These rows {finding} those that the predictor was fitted on ({shown}).",
-        }

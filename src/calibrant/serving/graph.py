@@ -85,9 +85,7 @@ def _check_exportable(deployed: Deployed) -> None:
         raise InputError(
             "A multiple-choice predictor builds its own prompts, so it has no graph. Serve it from Python."
         )
-    detector = package.policy.detector
-    if detector is not None and {"irw", "median"} & set(detector.name.split("-")):
-        raise InputError(f"The detector {detector.name} has no graph. Fit again with another --detector.")
+    package.policy.check_exportable()
 
 
 def _about_tokens(network: Network) -> dict[str, str]:
@@ -142,28 +140,14 @@ def _padded_as_fitted(network: Network) -> Callable[[Tensors], Batch]:
 def _outputs(deployed: Deployed, encoded: Encoded) -> dict[str, Tensor]:
     task, prediction = deployed.package.task, deployed.package.predictor.predict(encoded)
     decisions, mean = deployed.package.policy.apply(encoded, prediction), prediction.mean
-    parts: dict[str, Tensor | None]
     if prediction.variance is not None:
-        parts = {
-            "prediction": mean,
-            "std": prediction.variance.sqrt(),
-            "low": decisions.low,
-            "high": decisions.high,
-        }
+        parts = {"prediction": mean, "std": prediction.variance.sqrt()} | decisions
     else:
-        parts = {
-            "probabilities": torch.cat([1 - mean, mean], 1) if task.kind == "binary" else mean,
-            "prediction": decisions.predicted[:, 0] if task.kind == "binary" else decisions.predicted,
-        }
-    parts |= {
-        "abstain": decisions.abstain,
-        "set": decisions.sets,
-        "ood_score": decisions.ood_score,
-        "ood": decisions.ood,
-        "confidence": decisions.confidence,
-    }
-    return {
-        name: part.float() if part.is_floating_point() else part
-        for name, part in parts.items()
-        if part is not None
-    }
+        confidence = decisions.pop("confidence")
+        parts = {"probabilities": mean, **decisions, "confidence": confidence}
+        if task.kind == "binary":
+            parts |= {
+                "probabilities": torch.cat([1 - mean, mean], 1),
+                "prediction": parts["prediction"][:, 0],
+            }
+    return {name: part.float() if part.is_floating_point() else part for name, part in parts.items()}

@@ -1,5 +1,6 @@
 """Predictions as the columns that users see."""
 
+from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
-from calibrant.decisions import Decisions
 
 
 def label_names(task: Task, answers: Tensor) -> list[Any]:
@@ -22,29 +22,30 @@ def _members(task: Task, chosen: Tensor) -> list[list[str]]:
     return [list(compress(task.labels, row)) for row in chosen.tolist()]
 
 
-def prediction_frame(task: Task, prediction: Prediction, decisions: Decisions) -> pd.DataFrame:
+def prediction_frame(task: Task, prediction: Prediction, decisions: Mapping[str, Tensor]) -> pd.DataFrame:
+    """`decisions` are those of `Policy.apply`. A wide one is a regression's value for each output, or a label set."""
     columns: dict[str, Any] = {}
+    wide = {name: values for name, values in decisions.items() if values.ndim == 2 and name != "prediction"}
     if prediction.variance is not None:
-        parts = {"prediction": prediction.mean, "std": prediction.variance.sqrt()}
-        for key, values in (parts | {"low": decisions.low, "high": decisions.high}).items():
-            if values is not None:
-                names = [key] if task.width == 1 else [f"{key}_{label}" for label in task.labels]
-                columns |= dict(zip(names, values.T, strict=True))
+        for key, values in {"prediction": prediction.mean, "std": prediction.variance.sqrt(), **wide}.items():
+            names = [key] if task.width == 1 else [f"{key}_{label}" for label in task.labels]
+            columns |= dict(zip(names, values.T, strict=True))
+        rest: dict[str, Any] = {name: values for name, values in decisions.items() if values.ndim == 1}
     else:
         probs = list(prediction.mean.T)
         probs = [1 - probs[0], probs[0]] if task.kind == "binary" else probs
-        columns = {"prediction": label_names(task, decisions.predicted), "confidence": decisions.confidence}
+        rest = {**decisions, **{name: _members(task, chosen) for name, chosen in wide.items()}}
+        columns = {
+            "prediction": label_names(task, rest.pop("prediction")),
+            "confidence": rest.pop("confidence"),
+        }
         columns |= {f"p_{label}": column for label, column in zip(task.labels, probs, strict=True)}
         columns["entropy"] = prediction.total
-    columns |= {
-        "epistemic": prediction.epistemic,
-        "abstain": decisions.abstain,
-        "set": None if decisions.sets is None else _members(task, decisions.sets),
-        "ood_score": decisions.ood_score,
-        "ood": decisions.ood,
-    }
-    present = {name: values for name, values in columns.items() if values is not None}
-    return pd.DataFrame({name: v.numpy() if isinstance(v, Tensor) else v for name, v in present.items()})
+    if prediction.epistemic is not None:
+        columns["epistemic"] = prediction.epistemic
+    return pd.DataFrame(
+        {name: v.numpy() if isinstance(v, Tensor) else v for name, v in (columns | rest).items()}
+    )
 
 
 def beside(given: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:

@@ -6,7 +6,7 @@ from calibrant.core.method import FittedMethod
 from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.data import Columns, ScoreKind
-from calibrant.decisions import Policy
+from calibrant.decisions.policy import Policy
 
 
 @dataclass(frozen=True)

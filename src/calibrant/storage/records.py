@@ -17,15 +17,16 @@ from safetensors.torch import load, save
 from calibrant.core.errors import InputError
 from calibrant.core.records import RECORD_TYPES, Record
 from calibrant.methods.registry import ENTRIES
+from calibrant.storage.migration import migrate
 
-FORMAT = 1
+FORMAT = 2
 INDEX = "predictor.json"
 SUBFOLDER = "predictor"
 
 # Importing these, and the methods, defines every record that a file may name.
 _RECORD_MODULES = (
     "calibrant.commands.audit_bias.circuits.ablation",
-    "calibrant.decisions",
+    "calibrant.decisions.policy",
     "calibrant.methods.absent",
     "calibrant.storage.answer",
     "calibrant.storage.fuse",
@@ -67,7 +68,7 @@ def read_record(folder: Path) -> Record:
         index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
         if index["format"] > FORMAT:
             raise _too_new(folder, f"format {index['format']}")
-        if index["format"] != FORMAT or _digest(index["record"]) != index["record_sha256"]:
+        if index["format"] < 1 or _digest(index["record"]) != index["record_sha256"]:
             raise _damaged(folder / INDEX, "it does not match its checksum")
         if not re.fullmatch("[0-9a-f]{64}", index["tensors_sha256"]):
             raise _damaged(folder / INDEX, "the tensors' checksum is malformed")
@@ -78,7 +79,7 @@ def read_record(folder: Path) -> Record:
             raise _damaged(file, "it does not match its checksum")
         for module in (*_RECORD_MODULES, *(entry.module for entry in ENTRIES.values())):
             importlib.import_module(module)
-        return _decode(index["record"], load(data), folder)
+        return _decode(migrate(index["record"], index["format"], FORMAT), load(data), folder)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:

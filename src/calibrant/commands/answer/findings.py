@@ -13,6 +13,7 @@ from calibrant.core.task import Task
 from calibrant.data.cells import counted
 from calibrant.data.qa_judges import Question
 from calibrant.decisions.certify import Certificate
+from calibrant.decisions.policy import failed_promises
 from calibrant.engine.splitting import Part
 from calibrant.methods.qa.fitting import FittedScore
 from calibrant.methods.qa.registry import SCORES
@@ -20,7 +21,6 @@ from calibrant.methods.registry import BASELINE
 from calibrant.metrics import reliability, risk_coverage
 from calibrant.metrics.qa import AnswerScorer
 from calibrant.models.qa.evidence import Answer, Reading
-from calibrant.scoring.verdict import failed_promises
 from calibrant.storage.answer import AnswerPackage
 
 _IS_RIGHT = Task("binary", ("wrong", "right"))

@@ -6,7 +6,7 @@ from typing import Any
 
 from calibrant.core.arguments import PathLike, as_list, as_names, decoding
 from calibrant.data import Columns
-from calibrant.decisions import Targets
+from calibrant.decisions.targets import Targets
 from calibrant.engine.choices import choice_of, choose_methods
 from calibrant.engine.compare import run_compare
 from calibrant.engine.fit import run_fit

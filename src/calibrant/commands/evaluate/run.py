@@ -6,10 +6,10 @@ from calibrant.core.encoded import Encoded
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results
 from calibrant.data import LabelMap
-from calibrant.decisions import assess_drift, assess_policy
+from calibrant.decisions.policy import missed_target_warnings
 from calibrant.methods.registry import BASELINE
 from calibrant.scoring.judge import Judge
-from calibrant.scoring.verdict import base_rate_warnings, evaluation_verdict, missed_target_warnings
+from calibrant.scoring.verdict import base_rate_warnings, evaluation_verdict
 from calibrant.storage.package import Package
 
 
@@ -23,8 +23,7 @@ def assess_package(
     comparable = encoded if coarse is None else replace(encoded, targets=None)
     results |= {
         "methods": {name: {"status": "ok", "reason": None, "passes": passes[name]} for name in predictions},
-        "drift": assess_drift(policy, encoded, prediction),
-        **assess_policy(policy, task, (comparable, prediction), {}),
+        **policy.monitor(comparable, prediction),
     }
     if encoded.targets is not None:
         judge = Judge("test", task, encoded, predictions[BASELINE], coarse, results["seed"])

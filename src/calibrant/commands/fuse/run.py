@@ -20,13 +20,13 @@ from calibrant.core.results import Results, header, strict
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
 from calibrant.data.cells import listed
-from calibrant.decisions.drift.two_sample import describe
+from calibrant.decisions.drift.rule import Drift
 from calibrant.engine.splitting import FOLDS
 from calibrant.methods.fusion.classifier import Classifier, class_indicators
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, POOLED, Fusion
 from calibrant.methods.fusion.kernel import Labelled
 from calibrant.models.provenance import among, hashes_of, read_seen
-from calibrant.serving.fusion import DeployedFusion, class_frame, distances
+from calibrant.serving.fusion import DeployedFusion, as_items, class_frame
 from calibrant.sources.features.items import item_ids
 from calibrant.sources.features.reading import Featuriser, FuseRequest, read_splits
 from calibrant.sources.features.scaling import Scaling
@@ -158,7 +158,8 @@ def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
     results["encoded_rows"] = sum(cost.computed for cost in costs.values())
     now = time.perf_counter()
     results["seconds"] = {"encode": encoded - start, "fit": now - encoded, "total": now - start}
-    usual, likeness = describe(*distances(rows.x, [*ids["gold"], *ids["cheap"]], groups), seed)
+    drift = Drift.of(task, as_items(rows.x, groups), seed)
+    usual, likeness = drift.usual["distance"], drift.likeness
     return strict(results), Fused(featuriser, scaling, usual, likeness, classifiers, scored, predictions)
 
 

@@ -23,7 +23,8 @@ from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results, strict
 from calibrant.data import public, read_label_names
 from calibrant.data.cells import fold
-from calibrant.decisions import Targets, fit_thresholds
+from calibrant.decisions.targets import Targets
+from calibrant.decisions.thresholds.rule import fit_thresholds
 from calibrant.engine.choices import choose_methods
 from calibrant.engine.compare import Contest, run_compare
 from calibrant.engine.setup import Request

@@ -1,6 +1,7 @@
 """Two-sample tests of new rows' scores against a sample that was saved with the predictor."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,25 +9,10 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.privacy import FEWEST_ROWS, just_above
-from calibrant.core.task import Task
 from calibrant.decisions.certify import independent_rows
-from calibrant.decisions.ood.scores import MaxSoftmax
 
-LEVEL = 0.05
 _REFERENCE_ROWS = 2_000
 _FEWEST_GROUPS = 10  # Fewer cannot show how much groups differ by chance.
-
-
-def watched(task: Task, logits: Tensor) -> dict[str, Tensor]:
-    """What is tested beside the detector's score: the model's own confidence, or its output for regression.
-
-    A fitted method's confidence would not do. On val it comes from other fits, one for each fold, and their
-    small differences would look like drift.
-    """
-    if task.kind == "regression":
-        return {"prediction": logits.double().mean(1)}
-    doubt = MaxSoftmax(coupled=task.kind == "multiclass").score(logits, logits.argmax(1))
-    return {"confidence": -doubt.double()}
 
 
 def reference_sample(values: Tensor, seed: int) -> Tensor:
@@ -99,8 +85,13 @@ def _only_copies(values: Tensor, groups: Tensor) -> bool:
 def _distinct(values: Tensor, rows: Encoded) -> tuple[Tensor, Tensor]:
     """The values and groups, numbered from 0, of one copy of each input."""
     groups = torch.arange(len(rows)) if rows.groups is None else rows.groups
+    ids: Any = None
     if rows.inputs is not None:
-        first = torch.from_numpy(np.unique(rows.inputs.ids(), return_index=True)[1]).sort().values
+        ids = rows.inputs.ids()
+    elif rows.features is not None and not rows.logits.shape[1]:  # The features are the input.
+        ids = rows.features.unique(dim=0, return_inverse=True)[1].numpy()
+    if ids is not None:
+        first = torch.from_numpy(np.unique(ids, return_index=True)[1]).sort().values
         values, groups = values[first], groups[first]
     return values.double(), groups.unique(return_inverse=True)[1]
 

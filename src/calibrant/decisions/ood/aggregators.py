@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from calibrant.decisions.ood import SAVABLE_AGGREGATORS
 from calibrant.decisions.ood.scores import Cosine, Depth, Mahalanobis, Scorer
 
 _STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -20,10 +21,6 @@ _STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {
     "max": lambda scores: scores.amax(1),
 }
 _NEIGHBOURS = 20
-
-BASE_SCORES = ("mahalanobis", "cosine", "irw")
-SAVABLE_AGGREGATORS = ("mean", "median", "min", "max", *BASE_SCORES)
-REPORT_ONLY_AGGREGATORS = ("isolation-forest", "lof")
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,7 @@
 """The detector that a predictor saves."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -10,46 +9,28 @@ from torch import Tensor
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.privacy import just_above
-from calibrant.core.records import Record
+from calibrant.core.results import Results
 from calibrant.core.task import Task
 from calibrant.decisions.certify import independent_rows, percent
+from calibrant.decisions.conformal import conformal_quantile, rows_for
 from calibrant.decisions.drift.two_sample import describe
-from calibrant.decisions.ood.aggregators import Statistic, fit_scorer, one_class
-from calibrant.decisions.ood.prototypes import fit_prototypes
+from calibrant.decisions.ood import Settings
+from calibrant.decisions.ood.layerwise import LOGIT_SCORES, Layerwise, fit_scoring, logit_scoring
 from calibrant.decisions.ood.references import (
     FEWEST_REFERENCES,
     OUTPUTS,
-    References,
     choose_references,
-    layer_scores,
     views_of,
 )
-from calibrant.decisions.ood.scores import Energy, MaxSoftmax, Scorer
-from calibrant.decisions.sets.rule import conformal_quantile, rows_for
-from calibrant.decisions.targets import Targets
+from calibrant.decisions.ood.survey import survey_detectors
+from calibrant.decisions.rule import Decided, Evidence, Rule, Trial, share
 
-LOGIT_SCORES = {"max-softmax": MaxSoftmax, "energy": Energy}
-_MOST_LAYERS = 8
-_ALIASES = {"last-layer": "cosine-mean", "nearest-row": "rows-mean"}
+if TYPE_CHECKING:
+    from calibrant.decisions.policy import Policy
 
 
 @dataclass(frozen=True)
-class Layerwise(Record, tag="layerwise-score"):
-    """aggregator((each layer's score − centre) / scale). `classifier` says whether logits name a class."""
-
-    scorers: dict[str, Scorer]
-    centre: Tensor
-    scale: Tensor
-    aggregator: Scorer
-    classifier: bool
-
-    def __call__(self, rows: Encoded) -> Tensor:
-        scores = (layer_scores(self.scorers, rows, self.classifier) - self.centre) / self.scale
-        return self.aggregator.score(scores, one_class(scores)).double()
-
-
-@dataclass(frozen=True)
-class Detector(Record, tag="detector"):
+class Detector(Rule, tag="detector"):
     """Flags the rows that score above `threshold`, which is None if its `rows` val rows were too few.
 
     `references` names the split that the score learned from, if any. `usual` and `likeness` describe val rows'
@@ -65,13 +46,21 @@ class Detector(Record, tag="detector"):
     usual: Tensor
     likeness: float = 0.0
 
+    goes_first = True
+
+    @staticmethod
+    def fit(settings: Settings, evidence: Evidence, earlier: "Policy") -> "Detector | None":
+        if "detector" not in evidence.shared:
+            fitted = fit_detector(evidence.task, evidence.train, evidence.val[0], settings, evidence.seed)
+            evidence.shared["detector"] = fitted
+        return evidence.shared["detector"]
+
     @property
     def reads(self) -> tuple[str, ...]:
         return tuple(self.scoring.scorers)
 
     @property
     def layers(self) -> tuple[str, ...]:
-        """The depths whose pooled states `score` reads."""
         return tuple(name for name in self.reads if name not in OUTPUTS)
 
     def score(self, encoded: Encoded) -> Tensor:
@@ -108,13 +97,43 @@ class Detector(Record, tag="detector"):
             f"set on {self.rows:,} val rows.{halved if self.references == 'val' else ''}"
         )
 
+    @property
+    def warning(self) -> str | None:
+        return None if self.certified else self.statement
+
+    def columns(self, task: Task, decided: Decided) -> dict[str, Tensor]:
+        scores = self.score(decided.rows)
+        return {"ood_score": scores, "ood": self.flags(scores)}
+
+    def check_exportable(self) -> None:
+        if {"irw", "median"} & set(self.name.split("-")):
+            raise InputError(f"The detector {self.name} has no graph. Fit again with another --detector.")
+
+    def measure(self, trial: Trial) -> Results:
+        promise = {
+            "name": self.name,
+            "reads": list(self.reads),
+            "false_alarm": self.false_alarm,
+            "certified": self.certified,
+            "val_rows": self.rows,
+            "rows_needed": self.rows_needed,
+            "statement": self.statement,
+        }
+        return {"detector": promise | trial.outcomes(lambda one: {"flagged": share(one.columns["ood"])})}
+
+    @staticmethod
+    def survey(evidence: Evidence, trial: Trial) -> Results:
+        return survey_detectors(evidence, trial) if trial.ood else {}
+
+
+RULE = Detector
+
 
 def fit_detector(
-    task: Task, train: Encoded | None, val: Encoded, targets: Targets, seed: int
+    task: Task, train: Encoded | None, val: Encoded, settings: Settings, seed: int
 ) -> Detector | None:
-    """The detector that `targets` names. None if it is left out, or the default has nothing to go on."""
-    targets.check(task)
-    name = targets.detector
+    """The detector that `settings` names. None if it is left out, or the default has nothing to go on."""
+    name = settings.detector
     if name == "default" and views_of(val) == ["logits"]:
         name = {"binary": "max-softmax", "regression": "none"}.get(task.kind, name)
     if name == "none":
@@ -136,34 +155,11 @@ def fit_detector(
         )
     every = scoring(spare)
     scores = every[independent_rows(len(spare), spare.groups, seed)]
-    threshold = conformal_quantile(scores, 1 - targets.false_alarm)
+    threshold = conformal_quantile(scores, 1 - settings.false_alarm)
     if threshold is not None:  # It must hold on all rows too, where a common input weighs as it occurs.
         threshold = just_above(
-            max(threshold, conformal_quantile(every, 1 - targets.false_alarm) or threshold), every
+            max(threshold, conformal_quantile(every, 1 - settings.false_alarm) or threshold), every
         )
     return Detector(
-        name, scoring, source, targets.false_alarm, threshold, len(scores), *describe(every, spare, seed)
+        name, scoring, source, settings.false_alarm, threshold, len(scores), *describe(every, spare, seed)
     )
-
-
-def logit_scoring(name: str, task: Task) -> Layerwise:
-    scorer = LOGIT_SCORES[name](coupled=task.kind == "multiclass")
-    return Layerwise({"logits": scorer}, torch.zeros(1), torch.ones(1), Statistic("mean"), classifier=True)
-
-
-def fit_base(base: str, seed: int, views: Mapping[str, Tensor], classes: Tensor) -> dict[str, Scorer]:
-    return {name: fit_scorer(base, states, classes, seed) for name, states in views.items()}
-
-
-def fit_scoring(name: str, references: References, seed: int) -> Layerwise:
-    views = views_of(references.rows)
-    if name == "default":
-        spread = torch.linspace(0, len(views) - 1, min(len(views), _MOST_LAYERS)).round().long().tolist()
-        fit = references.fit([views[index] for index in spread], partial(fit_prototypes, seed=seed))
-        aggregator = "mean"
-    else:
-        base, aggregator = _ALIASES.get(name, name).split("-")
-        fit = references.fit(views[-1:] if name == "last-layer" else views, partial(fit_base, base, seed))
-    centre, scale = fit.standardisation(aggregator)
-    combine = fit_scorer(aggregator, (fit.usual - centre) / scale, one_class(fit.usual), seed)
-    return Layerwise(fit.scorers, centre, scale, combine, references.classifier)

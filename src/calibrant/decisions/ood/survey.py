@@ -1,6 +1,5 @@
 """Every detector against sets of inputs that should be flagged."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import cast
 
@@ -8,50 +7,36 @@ import torch
 from torch import Tensor
 
 from calibrant.core.encoded import Encoded
+from calibrant.core.results import Results
 from calibrant.core.task import Task
-from calibrant.decisions.assess import BestLayer, Detection, LayerResult, OodResults, Scored
-from calibrant.decisions.ood.aggregators import (
-    BASE_SCORES,
-    REPORT_ONLY_AGGREGATORS,
-    SAVABLE_AGGREGATORS,
-    aggregate,
-)
+from calibrant.decisions.ood import BASE_SCORES, REPORT_ONLY_AGGREGATORS, SAVABLE_AGGREGATORS
+from calibrant.decisions.ood.aggregators import aggregate
+from calibrant.decisions.ood.layerwise import LOGIT_SCORES, fit_base, fit_scoring, logit_scoring
 from calibrant.decisions.ood.references import choose_references, layer_scores, views_of
-from calibrant.decisions.ood.rule import LOGIT_SCORES, fit_base, fit_scoring, logit_scoring
-from calibrant.decisions.policy import Policy
+from calibrant.decisions.rule import Evidence, Trial, share
 from calibrant.metrics import detection
 
 
-def assess_ood(
-    task: Task,
-    policy: Policy,
-    train: Encoded | None,
-    val: Encoded,
-    test: Scored,
-    ood: Mapping[str, Scored],
-    seed: int,
-) -> OodResults:
-    """How well each detector, and each layer alone, tells every set in `ood` from `test`."""
-    sets = [test, *ood.values()]
-    inputs, information = [rows for rows, _ in sets], [prediction.epistemic for _, prediction in sets]
+def survey_detectors(evidence: Evidence, trial: Trial) -> Results:
+    """How well each detector, and each layer alone, tells every set of `ood` rows from test."""
+    task, val, sets = evidence.task, evidence.val[0], [trial.test, *trial.ood.values()]
+    inputs, information = [one.rows for one in sets], [one.prediction.epistemic for one in sets]
     scores: dict[str, Tensor] = {}
-    if policy.detector is not None:
-        scores["default"] = torch.cat([policy.detector.score(rows) for rows in inputs])
+    if "ood_score" in trial.test.columns:
+        scores["default"] = torch.cat([one.columns["ood_score"] for one in sets])
     if task.kind != "regression":
         scores |= {name: torch.cat([*map(logit_scoring(name, task), inputs)]) for name in LOGIT_SCORES}
     if all(part is not None for part in information):
         scores["mutual-information"] = torch.cat(cast(list[Tensor], information))
-    by_layer, aggregated = _layerwise(task, train, val, inputs, seed)
+    by_layer, aggregated = _layerwise(task, evidence.train, val, inputs, evidence.seed)
     scores |= aggregated
 
-    results: OodResults = {"ood": {}, "ood_layers": {}}
+    results: Results = {"ood": {}, "ood_layers": {}}
     inside, *outsides = torch.arange(sum(map(len, inputs))).split([len(rows) for rows in inputs])
-    for name, outside in zip(ood, outsides, strict=True):
-        found = {key: cast(Detection, detection(s[inside], s[outside])) for key, s in scores.items()}
-        if policy.detector is not None:
-            found["default"]["flagged"] = (
-                policy.detector.flags(scores["default"][outside]).double().mean().item()
-            )
+    for name, outside in zip(trial.ood, outsides, strict=True):
+        found = {key: dict(detection(s[inside], s[outside])) for key, s in scores.items()}
+        if "default" in found:
+            found["default"]["flagged"] = share(trial.ood[name].columns["ood"])
         results["ood"][name] = found
         if by_layer:
             auroc = {
@@ -85,11 +70,9 @@ def _layerwise(
     return by_layer, {"last-layer": by_layer["cosine"][:, -1], "nearest-row": nearest_row, **aggregated}
 
 
-def _against_hindsight(
-    layers: list[str], auroc: dict[str, list[float]], default: float | None
-) -> LayerResult:
+def _against_hindsight(layers: list[str], auroc: dict[str, list[float]], default: float | None) -> Results:
     base = max(auroc, key=lambda name: max(auroc[name]))
     top = max(auroc[base])
-    best = BestLayer(score=base, layer=layers[auroc[base].index(top)], auroc=top)
+    best = {"score": base, "layer": layers[auroc[base].index(top)], "auroc": top}
     gap = None if default is None else top - default
     return {"layers": layers, "auroc": auroc, "best": best, "default": default, "gap": gap}

@@ -1,42 +1,29 @@
 """Conformal label sets and intervals, calibrated on holdout rows. Coverage holds on average over holdouts."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
+import scipy
 import torch
 from torch import Tensor
 
 from calibrant.core.prediction import Prediction
 from calibrant.core.privacy import just_above
-from calibrant.core.records import Record
+from calibrant.core.results import Results
 from calibrant.core.task import Task
 from calibrant.decisions.certify import independent_rows, percent
+from calibrant.decisions.conformal import as_typed, conformal_quantile, rows_for
+from calibrant.decisions.rule import SURPRISE, Decided, Evidence, Rule, Trial, share
+from calibrant.decisions.sets import Settings
 
-
-def conformal_quantile(scores: Tensor, coverage: float) -> float | None:
-    """Just above the ⌈(n + 1)·coverage⌉-th smallest of n scores, or None if there are too few.
-
-    A new exchangeable score is at or below it with probability at least `coverage`.
-    """
-    rank = math.ceil((len(scores) + 1) * _decimal(coverage))
-    return just_above(scores.kthvalue(rank).values.item(), scores) if rank <= len(scores) else None
-
-
-def rows_for(coverage: float) -> int:
-    """The fewest scores that have a conformal quantile."""
-    return math.ceil(_decimal(coverage) / (1 - _decimal(coverage)))
-
-
-def _decimal(share: float) -> Fraction:
-    """The number that the user meant, so that 0.9 / (1 − 0.9) is 9 and not a hair more."""
-    return Fraction(f"{share:.15g}")
+if TYPE_CHECKING:
+    from calibrant.decisions.policy import Policy
 
 
 @dataclass(frozen=True)
-class Conformal(Record, ABC):
+class Conformal(Rule):
     """`cutoff` was set on `rows` independent rows. If they were too few it is None, and rules out nothing."""
 
     coverage: float
@@ -46,6 +33,13 @@ class Conformal(Record, ABC):
     kind: ClassVar[str]
     _promise: ClassVar[str]
     _fallback: ClassVar[str] = "every set holds every label"
+
+    @staticmethod
+    def fit(settings: Settings, evidence: Evidence, earlier: "Policy") -> "Conformal | None":
+        if settings.set_coverage is None or evidence.holdout is None:
+            return None
+        rows, prediction = evidence.holdout
+        return fit_sets(evidence.task, prediction, rows.y, settings.set_coverage, rows.groups, evidence.seed)
 
     @property
     def certified(self) -> bool:
@@ -71,9 +65,63 @@ class Conformal(Record, ABC):
             f"but there are {self.rows:,}. Nothing is promised, and {self._fallback}."
         )
 
+    @property
+    def warning(self) -> str | None:
+        return None if self.certified else self.statement
+
+    def measure(self, trial: Trial) -> Results:
+        def outcome(decided: Decided) -> Results:
+            targets, size = decided.rows.targets, share(self.sizes(decided.prediction))
+            coverage = None if targets is None else share(self.covered(decided.prediction, targets))
+            return {"coverage": coverage, "mean_size": size if math.isfinite(size) else None}
+
+        promise = {
+            "target": self.coverage,
+            "kind": self.kind,
+            "certified": self.certified,
+            "holdout_rows": self.rows,
+            "rows_needed": None if self.certified else rows_for(self.coverage),
+            "statement": self.statement,
+        }
+        return {"sets": promise | trial.outcomes(outcome)}
+
+    @staticmethod
+    def failed_promise(results: Results) -> str | None:
+        if not (found := results.get("sets")):
+            return None
+        target = f"The target of {percent(found['target'])} coverage"
+        if not found["certified"]:
+            kind = Intervals if found["kind"] == Intervals.kind else Conformal
+            return f"{target} could not be certified, so {kind._fallback}."
+        if found["coverage"] is not None and _falls_short(found):
+            return f"{target} is missed on test, where it is {found['coverage']:.1%}."
+        return None
+
+
+RULE = Conformal
+
+
+def _falls_short(found: Results) -> bool:
+    """Coverage is promised on average over holdouts, so their noise counts beside that of the test rows."""
+    rows, held, target = found["rows"], found["holdout_rows"] + 1, found["target"]
+    covered = round(rows * found["coverage"])
+    return scipy.stats.betabinom.cdf(covered, rows, held * target, held * (1 - target)) < SURPRISE
+
+
+class _OfLabels(Conformal):
+    @abstractmethod
+    def members(self, prediction: Prediction) -> Tensor:
+        """(rows, labels), with both labels of a binary task."""
+
+    def sizes(self, prediction: Prediction) -> Tensor:
+        return self.members(prediction).sum(1).double()
+
+    def columns(self, task: Task, decided: Decided) -> dict[str, Tensor]:
+        return {"set": self.members(decided.prediction)}
+
 
 @dataclass(frozen=True)
-class LabelSets(Conformal, tag="label-sets"):
+class LabelSets(_OfLabels, tag="label-sets"):
     """Split conformal sets: the labels whose probability is at least the cutoff. A set may be empty.
 
     With `options`, a label of probability 0 is an option that the row lacks, and is in no set.
@@ -85,19 +133,15 @@ class LabelSets(Conformal, tag="label-sets"):
     _promise: ClassVar[str] = "On average, at least {} of the sets hold the true label."
 
     def members(self, prediction: Prediction) -> Tensor:
-        """(rows, labels), with both labels of a binary task."""
         probs = _label_probs(prediction)
         return probs > 0 if self.options and not self.cutoff else probs >= (self.cutoff or 0.0)
 
     def covered(self, prediction: Prediction, targets: Tensor) -> Tensor:
         return _at_truth(self.members(prediction), targets).double()
 
-    def sizes(self, prediction: Prediction) -> Tensor:
-        return self.members(prediction).sum(1).double()
-
 
 @dataclass(frozen=True)
-class RecallSets(Conformal, tag="recall-sets"):
+class RecallSets(_OfLabels, tag="recall-sets"):
     """Multi-label sets that bound the expected share of a row's true labels that is left out."""
 
     kind: ClassVar[str] = "false-negatives"
@@ -108,9 +152,6 @@ class RecallSets(Conformal, tag="recall-sets"):
 
     def covered(self, prediction: Prediction, targets: Tensor) -> Tensor:
         return 1 - (_label_weights(targets) * ~self.members(prediction)).sum(1)
-
-    def sizes(self, prediction: Prediction) -> Tensor:
-        return self.members(prediction).sum(1).double()
 
 
 @dataclass(frozen=True)
@@ -125,6 +166,9 @@ class Intervals(Conformal, tag="intervals"):
         reach = _deviation(prediction) * (math.inf if self.cutoff is None else self.cutoff)
         return prediction.mean - reach, prediction.mean + reach
 
+    def columns(self, task: Task, decided: Decided) -> dict[str, Tensor]:
+        return dict(zip(("low", "high"), self.bounds(decided.prediction), strict=True))
+
     def covered(self, prediction: Prediction, targets: Tensor) -> Tensor:
         low, high = self.bounds(prediction)
         return ((low <= targets) & (targets <= high)).all(1).double()
@@ -134,9 +178,6 @@ class Intervals(Conformal, tag="intervals"):
         return (high - low).mean(1)
 
 
-Sets = LabelSets | RecallSets | Intervals
-
-
 def fit_sets(
     task: Task,
     prediction: Prediction,
@@ -144,7 +185,7 @@ def fit_sets(
     coverage: float,
     groups: Tensor | None = None,
     seed: int = 0,
-) -> Sets:
+) -> Conformal:
     """Calibrate on rows that played no part in the predictor's fit. Rows of a group may be dependent.
 
     The cutoff is the safer of two: that of one row from each group, and that of all rows, in which a common
@@ -177,7 +218,7 @@ def _recall_cutoff(probs: Tensor, targets: Tensor, coverage: float) -> float | N
 
     Lᵢ(λ) is the share of row i's true labels with probability below λ, and 0 if it has none.
     """
-    budget = (len(probs) + 1) * (1 - _decimal(coverage)) - 1
+    budget = (len(probs) + 1) * (1 - as_typed(coverage)) - 1
     if budget < 0:
         return None
     true = targets > 0.5

@@ -1,18 +1,64 @@
-"""A decision threshold for each label of a multi-label task."""
+"""Set each label's threshold on val."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from calibrant.core.errors import unknown_name
+from calibrant import metrics
 from calibrant.core.prediction import Prediction
+from calibrant.core.results import Results
 from calibrant.core.task import Task
+from calibrant.decisions.rule import Decided, Evidence, Rule, Trial
+from calibrant.decisions.thresholds import Settings
 from calibrant.metrics.gains import least_gain
 
-RULES = ("auto", "f1", "frequency", "none")
+if TYPE_CHECKING:
+    from calibrant.decisions.policy import Policy
+
 _UNTUNED = 0.5
 _FOLDS = 5
 _STEPS = (0.25, 0.5, 0.75, 1.0)
 _BEARABLE = 0.01  # of exact matches, for a better F1
+
+
+@dataclass(frozen=True)
+class Thresholds(Rule, tag="thresholds"):
+    """`setting` is the value of --thresholds, which format 1 did not keep."""
+
+    values: Tensor
+    setting: str | None = None
+
+    goes_first = True
+
+    @staticmethod
+    def fit(settings: Settings, evidence: Evidence, earlier: "Policy") -> "Thresholds | None":
+        val, prediction = evidence.val
+        values = fit_thresholds(evidence.task, prediction, val.y, settings.thresholds, val.groups)
+        return None if values is None else Thresholds(values, settings.thresholds)
+
+    def columns(self, task: Task, decided: Decided) -> dict[str, Tensor]:
+        return {
+            "prediction": metrics.predicted(task, decided.prediction, self.values),
+            "confidence": metrics.confidence(task, decided.prediction, self.values),
+        }
+
+    @staticmethod
+    def survey(evidence: Evidence, trial: Trial) -> Results:
+        """`untuned` holds what thresholds change, as it would be at 0.5."""
+        if (rule := trial.policy.find(Thresholds)) is None:
+            return {}
+        task, rows = evidence.task, trial.test.rows
+        scores = metrics.Scorer(task, rows.y, groups=rows.groups, seed=evidence.seed).score(
+            trial.test.prediction
+        )
+        values = dict(zip(task.labels, rule.values.tolist(), strict=True))
+        untuned = {key: scores.estimates[key] for key in ("accuracy", "micro_f1", "macro_f1")}
+        return {"thresholds": {"rule": rule.setting, "values": values, "untuned": untuned}}
+
+
+RULE = Thresholds
 
 
 def fit_thresholds(
@@ -22,8 +68,6 @@ def fit_thresholds(
 
     A label with no positive row keeps 0.5. Tied probabilities are never separated.
     """
-    if rule not in RULES:
-        raise unknown_name("threshold rule", rule, RULES)
     if task.kind != "multilabel" or rule == "none":
         return None
     probs, truth = prediction.mean.double(), targets > 0.5

@@ -1,0 +1,62 @@
+"""Each named detector's score."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from calibrant.core.encoded import Encoded
+from calibrant.core.records import Record
+from calibrant.core.task import Task
+from calibrant.decisions.ood.aggregators import Statistic, fit_scorer, one_class
+from calibrant.decisions.ood.prototypes import fit_prototypes
+from calibrant.decisions.ood.references import (
+    References,
+    layer_scores,
+    views_of,
+)
+from calibrant.decisions.ood.scores import Energy, MaxSoftmax, Scorer
+
+LOGIT_SCORES = {"max-softmax": MaxSoftmax, "energy": Energy}
+_MOST_LAYERS = 8
+_ALIASES = {"last-layer": "cosine-mean", "nearest-row": "rows-mean"}
+
+
+@dataclass(frozen=True)
+class Layerwise(Record, tag="layerwise-score"):
+    """aggregator((each layer's score − centre) / scale). `classifier` says whether logits name a class."""
+
+    scorers: dict[str, Scorer]
+    centre: Tensor
+    scale: Tensor
+    aggregator: Scorer
+    classifier: bool
+
+    def __call__(self, rows: Encoded) -> Tensor:
+        scores = (layer_scores(self.scorers, rows, self.classifier) - self.centre) / self.scale
+        return self.aggregator.score(scores, one_class(scores)).double()
+
+
+def logit_scoring(name: str, task: Task) -> Layerwise:
+    scorer = LOGIT_SCORES[name](coupled=task.kind == "multiclass")
+    return Layerwise({"logits": scorer}, torch.zeros(1), torch.ones(1), Statistic("mean"), classifier=True)
+
+
+def fit_base(base: str, seed: int, views: Mapping[str, Tensor], classes: Tensor) -> dict[str, Scorer]:
+    return {name: fit_scorer(base, states, classes, seed) for name, states in views.items()}
+
+
+def fit_scoring(name: str, references: References, seed: int) -> Layerwise:
+    views = views_of(references.rows)
+    if name == "default":
+        spread = torch.linspace(0, len(views) - 1, min(len(views), _MOST_LAYERS)).round().long().tolist()
+        fit = references.fit([views[index] for index in spread], partial(fit_prototypes, seed=seed))
+        aggregator = "mean"
+    else:
+        base, aggregator = _ALIASES.get(name, name).split("-")
+        fit = references.fit(views[-1:] if name == "last-layer" else views, partial(fit_base, base, seed))
+    centre, scale = fit.standardisation(aggregator)
+    combine = fit_scorer(aggregator, (fit.usual - centre) / scale, one_class(fit.usual), seed)
+    return Layerwise(fit.scorers, centre, scale, combine, references.classifier)
