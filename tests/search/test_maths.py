@@ -44,44 +44,32 @@ def test_expected_improvement_is_exact_and_never_underflows():
     assert carbs.log_improvement(z) == pytest.approx(series, rel=1e-10)
 
 
-def reference(kernel, x, y):
-    shape = kernels.RBF(kernel.lengthscales) if kernel.smooth else kernels.Matern(kernel.lengthscales, nu=1.5)
-    own = kernel.signal * shape + kernel.slope * kernels.DotProduct(0)
-    with np.errstate(divide="ignore"):
-        return GaussianProcessRegressor(own, alpha=kernel.noise + gp.JITTER, optimizer=None).fit(x, y)
+def reference(kernel, noise, x, y):
+    return GaussianProcessRegressor(kernel, alpha=noise + gp.JITTER, optimizer=None).fit(x, y)
 
 
 @pytest.mark.parametrize("smooth", [False, True])
-def test_moments_and_evidence_match_scikit_learn(smooth):
-    rng = np.random.default_rng(0)
-    x, y, new = rng.normal(size=(20, 3)), rng.normal(size=20), rng.normal(size=(7, 3))
-    logs = np.log([0.3, 1, 2, 1.5, 0.7, 0.05])
-    kernel = gp.Kernel.of(logs, smooth)
-    ours, theirs = gp.Process(kernel, x + 4, y + 2, np.full(3, 4), 2), reference(kernel, x, y)
-    mean, deviation = theirs.predict(new, return_std=True)
-    assert ours.mean(new + 4) == pytest.approx(mean + 2) and ours.deviation(new + 4) == pytest.approx(
-        deviation
-    )
-
-    evidence = gp.Evidence(x, y, smooth)
-    value, gradient = evidence(logs)
-    prior = np.square((logs - evidence.centre) / evidence.spread).sum() / 2
-    assert value - prior + 10 * math.log(math.tau) == pytest.approx(-theirs.log_marginal_likelihood_value_)
-    assert gradient == pytest.approx(optimize.approx_fprime(logs, lambda at: evidence(at)[0], 1e-7), abs=1e-4)
+def test_each_hyperparameter_starts_at_its_own_prior(smooth, monkeypatch):
+    monkeypatch.setattr(gp, "minimize", lambda _, start, **options: optimize.OptimizeResult(x=start))
+    monkeypatch.setattr(gp, "_LENGTHSCALE", (3.0, 1.0))
+    x = np.random.default_rng(0).normal(size=(5, 2))
+    fitted = gp.fit_process(x, x[:, 0], smooth=smooth)
+    expected = kernels.RBF(3)(x) if smooth else kernels.Matern(3, nu=1.5)(x) + 0.5 * x @ x.T
+    assert fitted.kernel(x) == pytest.approx(expected) and fitted.noise == pytest.approx(0.01)
 
 
 def test_the_fit_finds_the_relevant_dimension_and_does_not_collapse():
     x = np.random.default_rng(0).normal(size=(40, 2))
-    short, long = gp.fit_process(x, np.sin(3 * x[:, 0])).kernel.lengthscales
+    short, long = gp.fit_process(x, np.sin(3 * x[:, 0])).kernel.k1.k2.length_scale
     assert long > 4 * short
-    assert gp.fit_process(x[:4], np.array([1.0, -1, 1, -1])).kernel.lengthscales.min() > 0.1
+    assert gp.fit_process(x[:4], np.array([1.0, -1, 1, -1])).kernel.k1.k2.length_scale.min() > 0.1
 
 
 def test_pending_outputs_are_drawn_jointly_from_the_posterior():
-    rng, kernel = np.random.default_rng(0), gp.Kernel(np.ones(1), 1.0, 0.5, 0.01)
+    rng, kernel = np.random.default_rng(0), kernels.Matern(nu=1.5) + 0.5 * kernels.DotProduct(0, "fixed")
     x, y, new = np.array([[0.0], [1]]), np.array([1.0, -1]), np.array([[2.0], [2.3]])
-    process = gp.Process(kernel, x, y, np.zeros(1), 0)
-    mean, covariance = reference(kernel, x, y).predict(new, return_cov=True)
+    process = gp.Process(kernel, 0.01, x, y, np.zeros(1), 0)
+    mean, covariance = reference(kernel, 0.01, x, y).predict(new, return_cov=True)
     draws = np.array([process.imagine(new, rng).y[2:] for _ in range(400)])
     white = np.linalg.solve(np.linalg.cholesky(covariance), (draws - mean).T)
     assert np.abs(white.mean(1)).max() < 4 / 20 and np.abs(np.cov(white) - np.eye(2)).max() < 4 * 2**0.5 / 20
@@ -91,7 +79,9 @@ def test_pending_outputs_are_drawn_jointly_from_the_posterior():
 def test_the_chance_of_success_divides_by_a_deviation_and_not_a_variance():
     x, signs = np.arange(6.0)[:, None], np.repeat([-1.0, 1], 3)
     new, fitted = np.array([[-2.0], [2.3], [2.8]]), gp.fit_process(x, signs)
-    mean, deviation = reference(fitted.kernel, x - 2.5, signs).predict(new - 2.5, return_std=True)
+    mean, deviation = reference(fitted.kernel, fitted.noise, x - 2.5, signs).predict(
+        new - 2.5, return_std=True
+    )
     found = np.exp(carbs.log_success(x[:3], x[3:], new))
     assert found == pytest.approx(stats.norm.cdf(0, mean, deviation))
     assert found != pytest.approx(stats.norm.cdf(0, mean, deviation**2), abs=0.01)
