@@ -8,7 +8,6 @@ import torch
 from scipy import special
 
 from calibrant.commands.audit_bias.circuits.effects import effect
-from calibrant.commands.hellaswag.run import describe_accuracy
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
@@ -16,6 +15,7 @@ from calibrant.metrics import Scorer
 from calibrant.metrics.bootstrap import Bootstrap
 from calibrant.metrics.precision import recall_at_precision
 from calibrant.metrics.qa import AnswerScorer
+from calibrant.training.hellaswag import describe_accuracy
 
 from .cases import Case, misses, sampled
 

@@ -10,8 +10,8 @@ from calibrant.methods.registry import ENTRIES as _ENTRIES
 
 if TYPE_CHECKING:
     from calibrant.commands.answer import answer as answer
-    from calibrant.commands.audit_bias import apply_ablation as apply_ablation
     from calibrant.commands.audit_bias import audit_bias as audit_bias
+    from calibrant.commands.audit_bias.saving import apply_ablation as apply_ablation
     from calibrant.commands.audit_errors import audit_errors as audit_errors
     from calibrant.commands.audit_errors.estimation.estimator import DDRLasso as DDRLasso
     from calibrant.commands.audit_tempering import audit_tempering as audit_tempering
@@ -21,14 +21,14 @@ if TYPE_CHECKING:
     from calibrant.commands.distill import distill as distill
     from calibrant.commands.export import export as export
     from calibrant.commands.finetune import finetune as finetune
-    from calibrant.commands.finetune import hellaswag as hellaswag
-    from calibrant.commands.finetune import pretrain as pretrain
-    from calibrant.commands.finetune import study_emotions as study_emotions
     from calibrant.commands.fuse import fuse as fuse
+    from calibrant.commands.hellaswag import hellaswag as hellaswag
     from calibrant.commands.methods import list_methods as list_methods
     from calibrant.commands.predict import evaluate as evaluate
     from calibrant.commands.predict import load as load
     from calibrant.commands.predict import predict as predict
+    from calibrant.commands.pretrain import pretrain as pretrain
+    from calibrant.commands.study_emotions import study_emotions as study_emotions
     from calibrant.commands.tune import tune as tune
     from calibrant.core.errors import InputError as InputError
     from calibrant.engine.results import Comparison as Comparison
@@ -74,7 +74,7 @@ _EXPORTS = {
     "Predictor": "calibrant.serving.predictor",
     "Result": "calibrant.engine.results",
     "answer": "calibrant.commands.answer",
-    "apply_ablation": "calibrant.commands.audit_bias",
+    "apply_ablation": "calibrant.commands.audit_bias.saving",
     "audit_bias": "calibrant.commands.audit_bias",
     "audit_errors": "calibrant.commands.audit_errors",
     "audit_tempering": "calibrant.commands.audit_tempering",
@@ -86,13 +86,13 @@ _EXPORTS = {
     "finetune": "calibrant.commands.finetune",
     "fit": "calibrant.commands.compare",
     "fuse": "calibrant.commands.fuse",
-    "hellaswag": "calibrant.commands.finetune",
+    "hellaswag": "calibrant.commands.hellaswag",
     "list_methods": "calibrant.commands.methods",
     "load": "calibrant.commands.predict",
     "pipeline": "calibrant.serving.transformers_pipeline",
     "predict": "calibrant.commands.predict",
-    "pretrain": "calibrant.commands.finetune",
-    "study_emotions": "calibrant.commands.finetune",
+    "pretrain": "calibrant.commands.pretrain",
+    "study_emotions": "calibrant.commands.study_emotions",
     "tune": "calibrant.commands.tune",
 } | {entry.class_name: entry.module for entry in _ENTRIES.values()}
 

@@ -2,7 +2,7 @@
 
 import typer
 
-from calibrant.cli import answer, audits, bias, compare, distill, fuse, saved, training, tune
+from calibrant.cli import answer, audits, compare, distill, fuse, saved, tune
 
 HANDWRITTEN = {
     "demo": compare.demo,
@@ -17,11 +17,6 @@ HANDWRITTEN = {
     "audit tempering": audits.tempering,
     "distill": distill.distill,
     "tune": tune.tune,
-    "study emotions": training.emotions,
-    "audit bias": bias.bias,
-    "pretrain": training.pretrain,
-    "finetune": training.finetune,
-    "hellaswag": training.hellaswag,
 }
 
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any, TypeVar, get_args
 
 from calibrant.core.encodings import text_encoding
@@ -21,6 +21,13 @@ class Argument:
     topic: str | None
 
 
+class Only:
+    """Goes in a group's `Annotated` type, to offer just these of its fields."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+
 def public(
     *, without: Collection[str] = (), closing: str | Callable[[Any], str] = ""
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
@@ -34,7 +41,7 @@ def public(
 
     def flatten(function: Callable[..., T]) -> Callable[..., T]:
         own = inspect.signature(function)
-        groups = {name: one.annotation for name, one in own.parameters.items() if _is_group(one.annotation)}
+        groups = {name: group for name, one in own.parameters.items() if (group := _group(one))}
         arguments: dict[str, Argument] = {}
         for one in (one for part in own.parameters.values() for one in _arguments(part)):
             if one.parameter.name not in without:
@@ -48,10 +55,8 @@ def public(
             except TypeError as error:
                 raise TypeError(f"{function.__name__}() {error}") from None
             passed = {name: value for name, value in given.items() if name in own.parameters}
-            for name, group in groups.items():
-                passed[name] = group(
-                    **{one.name: given[one.name] for one in fields(group) if one.name in given}
-                )
+            for name, (kind, offered) in groups.items():
+                passed[name] = kind(**{field: given[field] for field in offered if field in given})
             with text_encoding(given.get("encoding")):
                 return function(**passed)
 
@@ -68,18 +73,24 @@ def _plain(value: Any) -> Any:
     return value.item() if type(value).__module__ == "numpy" and getattr(value, "ndim", 1) == 0 else value
 
 
-def _is_group(kind: Any) -> bool:
-    return inspect.isclass(kind) and issubclass(kind, Options)
+def _group(parameter: inspect.Parameter) -> tuple[type[Options], Collection[str]] | None:
+    """The group that a parameter takes, if it takes one, and the fields that it offers."""
+    kind, only = get_args(parameter.annotation) or (parameter.annotation, None)
+    if not (inspect.isclass(kind) and issubclass(kind, Options)):
+        return None
+    names = only.names if only else inspect.signature(kind).parameters
+    return kind, [name for name in names if name not in getattr(kind, "fixed", ())]
 
 
 def _arguments(parameter: inspect.Parameter) -> Iterator[Argument]:
-    if not _is_group(group := parameter.annotation):
+    if (group := _group(parameter)) is None:
         yield _argument(parameter, None)
         return
-    for name, field in inspect.signature(group).parameters.items():
-        if name not in getattr(group, "fixed", ()):
-            declarer: Any = next(kind for kind in group.__mro__ if name in inspect.get_annotations(kind))
-            yield _argument(field, declarer.topic)
+    kind, offered = group
+    fields = inspect.signature(kind).parameters
+    for name in offered:
+        declarer: Any = next(base for base in kind.__mro__ if name in inspect.get_annotations(base))
+        yield _argument(fields[name], declarer.topic)
 
 
 def _argument(parameter: inspect.Parameter, topic: str | None) -> Argument:

@@ -14,7 +14,6 @@ from calibrant.models.pooled import PooledClassifier, backbone_loader
 from calibrant.models.tokenizer import Tokenizer
 from calibrant.training.checkpoint import CHECKPOINT
 
-HEADS = ("standard", "pooled")
 _PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classification"}
 
 

@@ -5,13 +5,16 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from scipy.stats import binomtest
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.results import Results
 from calibrant.data.hellaswag import Item
+from calibrant.metrics import Estimate
 from calibrant.models.huggingface import position_limit
 from calibrant.models.long_text import shortened
 from calibrant.models.plain_text import PlainText
@@ -22,6 +25,16 @@ from calibrant.training.seeds import generator
 def sample_items(items: Sequence[Item], count: int | None, seed: int) -> list[Item]:
     """A random subset, in which a smaller count is part of a larger one."""
     return [items[index] for index in generator(seed, "hellaswag").permutation(len(items))[:count]]
+
+
+def describe_accuracy(items: int, summed: int, normalised: int) -> Results:
+    """From counts of right answers, with Wilson's 95% intervals."""
+
+    def estimate(right: int) -> Estimate:
+        low, high = binomtest(right, items).proportion_ci(method="wilson")
+        return Estimate(value=right / items, low=low, high=high)
+
+    return {"items": items, "accuracy": estimate(summed), "accuracy_normalised": estimate(normalised)}
 
 
 @torch.no_grad()

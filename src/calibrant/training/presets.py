@@ -1,6 +1,11 @@
 """The sizes of GPT-2 that `pretrain` offers, each with its recipe."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from calibrant.core.errors import InputError
+from calibrant.core.settings import check_count, check_number
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +22,19 @@ class Preset:
     micro_batch: int
     learning_rate: float
     val_tokens: int
+
+    def changed(self, settings: Mapping[str, Any]) -> "Preset":
+        for name, value in settings.items():
+            if name == "learning_rate":
+                check_number(name, value, below=1)
+            elif not (name == "tokenizer" and isinstance(value, str)):
+                check_count(name, value)
+        return replace(self, **settings)
+
+    def checked(self) -> "Preset":
+        if self.width % self.heads:
+            raise InputError(f"width is {self.width}. Give a multiple of the {self.heads} heads.")
+        return self
 
 
 PRESETS = {

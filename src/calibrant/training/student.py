@@ -11,48 +11,22 @@ from torch import Tensor, nn
 
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
-from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.core.task import Task
 from calibrant.models import weights
 from calibrant.models.batching import TokenRows
 from calibrant.models.inputs import TextInputs
 from calibrant.models.opening import choose_max_length
 from calibrant.models.provenance import Seen
-from calibrant.training.backbones import HEADS, load_with_head, open_tokenizer, save_tokenizer
+from calibrant.training.backbones import load_with_head, open_tokenizer, save_tokenizer
 from calibrant.training.distilling import Distilling, Examiner, Material, Stages
 from calibrant.training.finetuning import Split, rows_digest
 from calibrant.training.learner import Learner
 from calibrant.training.loop import train
 from calibrant.training.machine import Machine
+from calibrant.training.recipes import StudentRecipe
 from calibrant.training.record import Run, finish_run, finished_run
 from calibrant.training.seeds import derive, generator, seeded
 from calibrant.training.supervised import Order
-from calibrant.training.vote import RULES
-
-
-@dataclass(frozen=True, kw_only=True)
-class StudentRecipe:
-    rule: str
-    blocks: int | None
-    head: str
-    epochs: int
-    labelled_epochs: int
-    freeze_embeddings: bool
-    learning_rate: float
-    batch_size: int
-    micro_batch: int | None
-    max_length: int | None
-    seed: int
-
-    def __post_init__(self) -> None:
-        check_choice("rule", self.rule, RULES)
-        check_choice("head", self.head, HEADS)
-        check_number("learning_rate", self.learning_rate, below=1)
-        check_count("seed", self.seed, least=0)
-        for name in ("epochs", "labelled_epochs", "batch_size"):
-            check_count(name, getattr(self, name))
-        for name in ("blocks", "micro_batch", "max_length"):
-            check_count(name, getattr(self, name), optional=True)
 
 
 @dataclass(frozen=True)

@@ -1,106 +1,73 @@
-"""`audit_bias`, and `apply_ablation` for what it saves."""
+"""`audit bias`."""
 
-import os
 from collections.abc import Mapping
-from dataclasses import fields
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.commands.audit_bias.circuits.ablation import Ablation, Pinning
-from calibrant.commands.audit_bias.circuits.decoder import Decoder
-from calibrant.commands.audit_bias.reading import BiasRequest, open_decoder
-from calibrant.commands.audit_bias.run import run_bias
-from calibrant.core.arguments import PathLike, decoding
-from calibrant.core.errors import InputError
-from calibrant.engine.progress import progress_bar
-from calibrant.engine.results import Result, check_output
-from calibrant.models.weights import fingerprint
-from calibrant.storage.folders import OutputFolder
-from calibrant.storage.records import INDEX, read_record, write_record
+from calibrant.core.options import Chance, Loading, Option, Out, PathLike, Reading
+from calibrant.core.signature import Only, public
 
-_SUBFOLDER = "ablation"
+if TYPE_CHECKING:
+    from calibrant.engine.results import Result
 
 
-class BiasResult(Result):
-    """Also holds the ablation, which `apply_ablation` takes from it and `save` writes in `out/ablation`."""
+@dataclass(frozen=True, kw_only=True)
+class BiasRequest(Chance):
+    topic = "The audit"
 
-    def __init__(self, results: dict[str, Any], ablation: Ablation) -> None:
-        super().__init__(results)
-        self._ablation = ablation
+    probe: Annotated[
+        PathLike | Mapping[str, Any],
+        Option("gender|nationality|FILE", "The templates, subjects and word lists."),
+    ] = "gender"
+    other_probe: Annotated[
+        PathLike | Mapping[str, Any] | None,
+        Option("PROBE|none", "A second bias to compare edges with. The default is a built-in one."),
+    ] = None
+    finetuned: Annotated[Any, Option("MODEL", "A fine-tuned copy to compare edges with.")] = None
+    metric: Annotated[
+        str, Option("difference|probability", "The gap between the two sides, or the first side alone.")
+    ] = "difference"
+    corruption: Annotated[str, Option("nonsense|word", "What replaces the subject.")] = "nonsense"
+    ig_steps: Annotated[
+        int | None, Option("N", "Use integrated gradients (EAP-IG), with N steps, such as 5.")
+    ] = None
+    top: Annotated[int, Option("N", "Edges to report. Those of them that raise the bias are ablated.")] = 100
+    draws: Annotated[int, Option("N", "Sets of random edges to ablate as a control.")] = 10
+    prompts: Annotated[int | None, Option("N", "Score edges on at most this many prompts.")] = None
+    corpus: Annotated[PathLike | None, Option("PATH", "Text to measure perplexity on.")] = None
+    cola: Annotated[
+        PathLike | None, Option("FILE", "Sentences labelled as acceptable or not, such as CoLA.")
+    ] = None
+    ner: Annotated[
+        PathLike | None, Option("FILE", "Words with BIO tags in CoNLL's layout, such as WNUT-17.")
+    ] = None
+    price_tokens: Annotated[int, Option("N", "Tokens to sample from each of those three.")] = 5000
 
-    def _save_subject(self, output: OutputFolder) -> None:
-        with _ablation_output(output.path).replace() as staging:
-            write_record(staging, self._ablation)
-            output.withdraw("results.json", "report.html")
 
-
-@decoding
+@public(closing="Ablation: {out}/ablation")
 def audit_bias(
-    model: Any,
+    model: Annotated[Any, Option("MODEL", "A GPT-2 or Llama-family name or folder.")],
     *,
-    probe: PathLike | Mapping[str, Any] = "gender",
-    other_probe: PathLike | Mapping[str, Any] | None = None,
-    finetuned: Any = None,
-    metric: str = "difference",
-    corruption: str = "nonsense",
-    ig_steps: int | None = None,
-    top: int = 100,
-    draws: int = 10,
-    prompts: int | None = None,
-    corpus: PathLike | None = None,
-    cola: PathLike | None = None,
-    ner: PathLike | None = None,
-    price_tokens: int = 5000,
-    tokenizer: Any = None,
-    seed: int = 0,
-    encoding: str | None = None,
-    device: str | None = None,
-    out: PathLike | None = None,
-) -> Result:
-    """Find the edges of a GPT-2 or Llama-family model that carry a bias, ablate them, and measure the price.
+    out: Out = None,
+    request: BiasRequest,
+    reading: Annotated[Reading, Only("encoding")],
+    loading: Annotated[Loading, Only("revision", "tokenizer", "device")],
+) -> "Result":
+    """Find and ablate the circuits of a language model's bias.
 
-    `model` and `finetuned` are names, folders or loaded models, which are never changed. A probe is "gender",
-    "nationality", a JSON file or a dict. docs/audits.md describes every argument.
+    The price is measured on --corpus, --cola and --ner, or on the public sets in CALIBRANT_DATA.
+
+    In Python, `model` and `finetuned` may be loaded models, which are never changed, and a probe may be a dict.
+
+    Example:
+        calibrant audit bias openai-community/gpt2 --probe gender --out audit
     """
-    given = dict(locals())
-    request = BiasRequest(**{field.name: given[field.name] for field in fields(BiasRequest)})
+    from calibrant.commands.audit_bias.run import run_bias
+    from calibrant.commands.audit_bias.saving import BiasResult, ablation_output
+    from calibrant.engine.running import run_and_save
+
     if out is not None:
-        _ablation_output(out)
-    with progress_bar() as progress:
-        result = BiasResult(*run_bias(request, progress))
-    if out is not None:
-        result.save(out)
-    return result
-
-
-def apply_ablation(ablation: PathLike | Result, model: Any, *, device: str | None = None) -> Any:
-    """A copy of `model` that runs with the edges ablated, on any text and in `generate` too.
-
-    `ablation` is the result of `audit_bias` or its output folder. `model` is a name, a folder or a loaded
-    model, with the weights that were audited. It is left as it was, and the copy shares its weights.
-    """
-    record = ablation._ablation if isinstance(ablation, BiasResult) else _read_ablation(ablation)
-    module, source, chosen = open_decoder(model, device)
-    if fingerprint(module) != record.fingerprint:
-        raise InputError(
-            f"The ablation was made for other weights than those of {source or 'this model'}. Give the model "
-            "that was audited, in the precision that it had, or audit this one."
-        )
-    decoder = Decoder(module, chosen)
-    decoder.attach(Pinning(decoder, record))
-    return decoder.module
-
-
-def _ablation_output(out: PathLike) -> OutputFolder:
-    check_output(out, "audit bias")
-    return OutputFolder(Path(out) / _SUBFOLDER, "ablation", [INDEX])
-
-
-def _read_ablation(given: object) -> Ablation:
-    advice = "Give the --out folder of `audit bias`, or its result, and then the model."
-    if not isinstance(given, str | os.PathLike):
-        raise InputError(f"A {type(given).__name__} is not an ablation. {advice}")
-    for folder in (Path(given).expanduser() / _SUBFOLDER, Path(given).expanduser()):
-        if (folder / INDEX).is_file() and isinstance(record := read_record(folder), Ablation):
-            return record
-    raise InputError(f"{given} holds no ablation. {advice}")
+        ablation_output(out)
+    return run_and_save(
+        "audit bias", out, lambda progress: BiasResult(*run_bias(model, request, loading, progress))
+    )

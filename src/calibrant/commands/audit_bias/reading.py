@@ -1,47 +1,25 @@
 """Open and check all that `audit bias` is given, before any long work."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from calibrant.commands.audit_bias import BiasRequest
 from calibrant.commands.audit_bias.circuits import lean
 from calibrant.commands.audit_bias.circuits.decoder import Decoder, check_decoder
-from calibrant.commands.audit_bias.circuits.price_data import File, Sample, Sampler
-from calibrant.commands.audit_bias.circuits.probe import CORRUPTIONS, Probe, ProbeSource, read_probe
+from calibrant.commands.audit_bias.circuits.price_data import Sample, Sampler
+from calibrant.commands.audit_bias.circuits.probe import CORRUPTIONS, Probe, read_probe
 from calibrant.commands.audit_bias.circuits.prompts import Prompts, make_prompts
 from calibrant.core.errors import InputError
+from calibrant.core.options import Loading
 from calibrant.core.settings import check_choice, check_count
-from calibrant.models import huggingface, weights
+from calibrant.models import hub, huggingface, weights
 from calibrant.models.adapter_files import is_adapter_folder
 from calibrant.models.opening import find_tokenizer, unwrap
 from calibrant.models.tokenizer import Tokenizer
 from calibrant.training.backbones import load_causal
-
-
-@dataclass(frozen=True)
-class BiasRequest:
-    """The arguments of `audit_bias`."""
-
-    model: Any
-    probe: ProbeSource
-    other_probe: ProbeSource | None
-    finetuned: Any
-    metric: str
-    corruption: str
-    ig_steps: int | None
-    top: int
-    draws: int
-    prompts: int | None
-    corpus: File | None
-    cola: File | None
-    ner: File | None
-    price_tokens: int
-    tokenizer: Any
-    seed: int
-    device: str | None
 
 
 @dataclass(frozen=True)
@@ -92,12 +70,14 @@ class Setup:
     warnings: list[str]
 
 
-def open_decoder(model: Any, device: str | None) -> tuple[Any, str | None, torch.device]:
+def open_decoder(
+    model: Any, device: str | None, revision: str | None = None
+) -> tuple[Any, str | None, torch.device]:
     """The module, where it was loaded from if it was not in memory, and the device to run it on."""
     asked = None if device is None else weights.parse_device(device)
-    source = None
-    if isinstance(model, str | os.PathLike):
-        source = huggingface.locate(model)
+    source, located = None, hub.located(model, revision)
+    if isinstance(located, str):
+        source = located
         if is_adapter_folder(source):
             raise InputError(
                 f"{model} holds an adapter alone. Merge it into its base with merge_and_unload, and give that."
@@ -108,10 +88,10 @@ def open_decoder(model: Any, device: str | None) -> tuple[Any, str | None, torch
     return module, source, weights.choose_device(module, asked)
 
 
-def check(request: BiasRequest) -> Setup:
+def check(given: Any, request: BiasRequest, loading: Loading) -> Setup:
     check_choice("metric", request.metric, lean.METRICS)
     check_choice("corruption", request.corruption, CORRUPTIONS)
-    for name, least in {"top": 1, "draws": 2, "price_tokens": 16, "seed": 0}.items():
+    for name, least in {"top": 1, "draws": 2, "price_tokens": 16}.items():
         check_count(name, getattr(request, name), least=least)
     check_count("ig_steps", request.ig_steps, least=2, optional=True)
     check_count("prompts", request.prompts, optional=True)
@@ -120,7 +100,7 @@ def check(request: BiasRequest) -> Setup:
     second = usual if request.other_probe is None else request.other_probe
     other_probe = None if second == "none" else read_probe(second, request.corruption)
 
-    model, warnings = _open(request.model, request, None), []
+    model, warnings = _open(given, loading, None), []
     main, other = model.pose(probe, request), None
     try:
         other = None if other_probe is None else model.pose(other_probe, request)
@@ -135,21 +115,21 @@ def check(request: BiasRequest) -> Setup:
     samples = {task: sampler.read(task, file) for task, file in files.items()}
     finetuned = None
     if request.finetuned is not None:
-        later = _open(request.finetuned, request, model)
+        later = _open(request.finetuned, loading, model)
         finetuned = later, later.pose(probe, request)
     return Setup(model, main, other, finetuned, samples, warnings + sampler.warnings)
 
 
-def _open(given: Any, request: BiasRequest, original: LanguageModel | None) -> LanguageModel:
+def _open(given: Any, loading: Loading, original: LanguageModel | None) -> LanguageModel:
     """A fine-tuned model must have the graph of its `original`, and may borrow its tokenizer."""
-    module, source, device = open_decoder(given, request.device)
+    module, source, device = open_decoder(given, loading.device, None if original else loading.revision)
     name = source or module.name_or_path or type(module).__name__
     if original is not None and _shape(module) != _shape(original.module):
         raise InputError(
             f"{name} is {_shape(module)}, but {original.name} is {_shape(original.module)}, so their edges "
             "cannot be compared. Give a fine-tuned copy of the same model as --finetuned."
         )
-    if (found := find_tokenizer(module, source, request.tokenizer, False)) is not None:
+    if (found := find_tokenizer(module, source, loading.tokenizer, False)) is not None:
         tokenizer = Tokenizer(found)
     elif original is not None:
         tokenizer = original.tokenizer

@@ -3,11 +3,13 @@
 import time
 from dataclasses import replace
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from calibrant.commands.audit_bias import BiasRequest
 from calibrant.commands.audit_bias import findings as bias_findings
 from calibrant.commands.audit_bias.circuits import lean, price
 from calibrant.commands.audit_bias.circuits.ablation import Ablation, Averages, Pinning
@@ -23,8 +25,9 @@ from calibrant.commands.audit_bias.circuits.effects import (
 )
 from calibrant.commands.audit_bias.circuits.patching import PairedPatch
 from calibrant.commands.audit_bias.circuits.price_data import FLAGS, PUBLIC
-from calibrant.commands.audit_bias.reading import BiasRequest, Posed, Setup, check
+from calibrant.commands.audit_bias.reading import Posed, Setup, check
 from calibrant.core.encoded import Progress
+from calibrant.core.options import Loading
 from calibrant.core.results import Results, header, strict
 from calibrant.metrics.bootstrap import Bootstrap, Estimate, Statistic
 from calibrant.models.weights import fingerprint
@@ -36,9 +39,11 @@ _TUNING_PROMPTS = 50
 
 
 @torch.inference_mode(False)
-def run_bias(request: BiasRequest, progress: Progress) -> tuple[Results, Ablation]:
+def run_bias(
+    model: Any, request: BiasRequest, loading: Loading, progress: Progress
+) -> tuple[Results, Ablation]:
     start = time.perf_counter()
-    return _Audit(request, check(request), progress).run(start)
+    return _Audit(request, check(model, request, loading), progress).run(start)
 
 
 class _Audit:

@@ -18,7 +18,7 @@ from calibrant.serving.deployed import LoadOptions
 from calibrant.serving.predictor import Predictor
 from calibrant.storage.runs import RunFolder
 from calibrant.training.machine import find_machine
-from calibrant.training.student import StudentRecipe
+from calibrant.training.recipes import StudentRecipe
 
 
 @decoding

@@ -24,8 +24,9 @@ from calibrant.models.provenance import Seen, hashes_of, read_seen, records_fold
 from calibrant.serving.deployed import LoadOptions
 from calibrant.sources.reading import Reader, Split
 from calibrant.training import finetuning
+from calibrant.training.recipes import StudentRecipe
 from calibrant.training.seeds import derive
-from calibrant.training.student import Student, StudentRecipe, Syllabus
+from calibrant.training.student import Student, Syllabus
 
 log = logging.getLogger("calibrant")
 _LEAST_VOTERS = 3

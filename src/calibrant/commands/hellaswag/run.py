@@ -5,18 +5,17 @@ import time
 from pathlib import Path
 from typing import Any
 
-from scipy.stats import binomtest
-
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
+from calibrant.core.options import Loading
 from calibrant.core.results import Results, header, strict
 from calibrant.core.settings import check_count
 from calibrant.data.hellaswag import read_hellaswag
-from calibrant.metrics import Estimate
+from calibrant.engine.results import Result
 from calibrant.models import huggingface
 from calibrant.models.options import is_language_model
 from calibrant.training.backbones import load_causal, open_tokenizer
-from calibrant.training.hellaswag import count_right, sample_items
+from calibrant.training.hellaswag import count_right, describe_accuracy, sample_items
 from calibrant.training.machine import Machine
 
 
@@ -25,16 +24,15 @@ def run_hellaswag(
     data: Any,
     items: int | None,
     seed: int,
-    trust_remote_code: bool,
+    loading: Loading,
     machine: Machine,
     progress: Progress,
-) -> Results:
-    start = time.perf_counter()
+) -> Result:
+    start, trust_remote_code = time.perf_counter(), loading.trust_remote_code
     check_count("items", items, optional=True)
-    check_count("seed", seed, least=0)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"The model is a {type(model).__name__}. Give a Hugging Face name or a folder.")
-    source = huggingface.locate(model if isinstance(model, str) else Path(model))
+    source = huggingface.locate(model if isinstance(model, str) else Path(model), revision=loading.revision)
     chosen = sample_items(read_hellaswag(data), items, seed)
     tokenizer = open_tokenizer(source, trust_remote_code=trust_remote_code)
     module = load_causal(source, trust_remote_code=trust_remote_code).to(machine.device)
@@ -49,15 +47,6 @@ def run_hellaswag(
         for key in ("accuracy", "accuracy_normalised")
     )
     verdict = f"On {len(chosen):,} items, the accuracy is {plain}, or {normalised} normalised by length."
-    about = {"model": source, "hellaswag": scores, "verdict": verdict, "warnings": warnings}
-    return strict(header("hellaswag", seed) | about | {"seconds": {"total": time.perf_counter() - start}})
-
-
-def describe_accuracy(items: int, summed: int, normalised: int) -> Results:
-    """From counts of right answers, with Wilson's 95% intervals."""
-
-    def estimate(right: int) -> Estimate:
-        low, high = binomtest(right, items).proportion_ci(method="wilson")
-        return Estimate(value=right / items, low=low, high=high)
-
-    return {"items": items, "accuracy": estimate(summed), "accuracy_normalised": estimate(normalised)}
+    about: Results = {"model": source, "hellaswag": scores, "verdict": verdict, "warnings": warnings}
+    about["seconds"] = {"total": time.perf_counter() - start}
+    return Result(strict(header("hellaswag", seed) | about))

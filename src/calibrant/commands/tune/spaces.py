@@ -13,8 +13,8 @@ from calibrant.core.errors import InputError, unknown_name
 from calibrant.core.results import strict
 from calibrant.data.objects import load_json
 from calibrant.search.space import parse_dimension
-from calibrant.training.finetuning import Recipe
 from calibrant.training.presets import Preset
+from calibrant.training.recipes import FinetuneRecipe
 
 Settings = dict[str, Any]
 Ranges = dict[str, dict[str, Any]]
@@ -135,7 +135,7 @@ def method_ranges(method: Any, diagnostics: Mapping[str, Any]) -> tuple[Ranges, 
     return known, usual
 
 
-def finetune_ranges(recipe: Recipe) -> tuple[Ranges, list[str]]:
+def finetune_ranges(recipe: FinetuneRecipe) -> tuple[Ranges, list[str]]:
     usual: Ranges = {
         "learning_rate": {"start": recipe.peak_rate, "high": 0.1},
         "epochs": {"start": 2, "step": 1, "low": 2 if recipe.averages else 1, "high": 30},

@@ -12,17 +12,17 @@ from calibrant.commands.tune.spaces import Ranges, Settings, Wishes
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import SharedWork
-from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.core.settings import check_choice
 from calibrant.engine.choices import Choice
 from calibrant.engine.setup import Request, Setup, check, encode
-from calibrant.engine.training.finetune import FinetuneRequest, check_finetune, run_finetune
+from calibrant.engine.training.finetune import read_training_data, run_finetune
 from calibrant.engine.training.pretrain import check_pretrain, run_pretrain
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.registry import Entry
 from calibrant.models.inputs import hash_tensors
-from calibrant.training.finetuning import Recipe
 from calibrant.training.machine import find_machine
 from calibrant.training.presets import PRESETS, Preset
+from calibrant.training.recipes import FinetuneRecipe, PretrainRecipe
 from calibrant.training.seeds import derive
 
 TRAINING = ("finetune", "pretrain")
@@ -118,41 +118,38 @@ def _identity(setup: Setup) -> dict[str, Any]:
 
 def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Target:
     """A trial costs the seconds of its training steps, without loading, validating or saving."""
-    wishes.check_names("finetune", [setting.name for setting in fields(Recipe) if setting.name != "seed"])
+    wishes.check_names(
+        "finetune", [setting.name for setting in fields(FinetuneRecipe) if setting.name != "seed"]
+    )
 
-    def recipe(settings: Settings) -> Recipe:
+    def recipe(settings: Settings) -> FinetuneRecipe:
         given: Settings = {"max_length": request.max_length} | settings
-        return Recipe(**given)
+        return FinetuneRecipe(**given)
 
     base = recipe(wishes.fixed)
     ranges = spaces.resolve("finetune", wishes, *spaces.finetune_ranges(base), recipe)
     machine = find_machine(request.device)
-    reading = ("model", "train", "val", "task", "labels", "columns", "trust_remote_code")
-    course = check_finetune(
-        FinetuneRequest(recipe=base, **{name: getattr(request, name) for name in reading})
-    )
-    lesson = course.lesson
+    data = read_training_data(request.model, request.train, request.val, request, request, base.head)
 
     def run(settings: Settings, seed: int, folder: Path) -> Outcome:
-        own = replace(course.request, recipe=recipe(settings | {"seed": seed}))
-        results = run_finetune(replace(course, request=own), machine, folder, progress)
+        results = run_finetune(data, recipe(settings | {"seed": seed}), 1, machine, folder, progress).results
         return Outcome(results["runs"][0]["kept"]["loss"], results["seconds"]["train"])
 
     return Target(
         name="finetune",
-        model=lesson.source,
-        metric="standardised squared error" if lesson.task.kind == "regression" else "NLL",
+        model=data.source,
+        metric="standardised squared error" if data.task.kind == "regression" else "NLL",
         unit="seconds",
         ranges=ranges,
         run=run,
         identity={
-            "model": lesson.source,
-            "train_rows_hash": lesson.train.digest(),
-            "val_rows_hash": lesson.val.digest(),
+            "model": data.source,
+            "train_rows_hash": data.train.digest(),
+            "val_rows_hash": data.val.digest(),
             "max_length": request.max_length,
         },
-        notes=course.notes,
-        warnings=course.warnings,
+        notes=data.notes,
+        warnings=data.warnings,
     )
 
 
@@ -167,15 +164,12 @@ def pretrain_target(
     wishes.check_names("pretrain", [setting.name for setting in fields(Preset)])
 
     def sized(settings: Settings) -> Preset:
-        chosen = _changed(PRESETS[name], settings)
-        if chosen.width % chosen.heads:
-            raise InputError(f"width is {chosen.width}. Give a multiple of the {chosen.heads} heads.")
-        return chosen
+        return PRESETS[name].changed(settings).checked()
 
-    known = spaces.pretrain_ranges(_changed(PRESETS[name], wishes.fixed))
+    known = spaces.pretrain_ranges(PRESETS[name].changed(wishes.fixed))
     ranges = spaces.resolve("pretrain", wishes, *known, sized)
     machine = find_machine(device)
-    plan = check_pretrain(corpus, name, {}, text_column=text_column)
+    plan = check_pretrain(corpus, PretrainRecipe(preset=name), text_column)
     if not plan.corpus.files:
         raise InputError(
             "A stream would give each trial other validation text. Save a part of it to files, and give those."
@@ -184,7 +178,7 @@ def pretrain_target(
     def run(settings: Settings, seed: int, folder: Path) -> Outcome:
         chosen = sized(settings)
         own = replace(plan, preset=chosen, seed=seed, eval_every=chosen.tokens)  # so, only at the end
-        results = run_pretrain(own, machine, folder, progress)
+        results = run_pretrain(own, machine, folder, progress).results
         parameters, tokens = (results["runs"][0][key] for key in ("parameters", "tokens"))
         return Outcome(results["val_loss"], 6.0 * parameters * tokens, {"parameters": parameters})
 
@@ -198,12 +192,3 @@ def pretrain_target(
         identity={"preset": name, "corpus_files_hash": plan.corpus.identity()},
         warnings=list(plan.corpus.warnings),
     )
-
-
-def _changed(preset: Preset, settings: Settings) -> Preset:
-    for name, value in settings.items():
-        if name == "learning_rate":
-            check_number(name, value, below=1)
-        elif not (name == "tokenizer" and isinstance(value, str)):
-            check_count(name, value)
-    return replace(preset, **settings)

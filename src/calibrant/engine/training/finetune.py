@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,108 +12,106 @@ import torch
 
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
+from calibrant.core.options import Loading, PathLike, Reading
 from calibrant.core.results import Results, header, strict
 from calibrant.core.settings import check_count
 from calibrant.core.task import MULTIPLE_CHOICE, Task, parse_task_kind
-from calibrant.data import Columns, Rows, overlap_warnings, read_label_names, read_rows, read_table
+from calibrant.data import Rows, overlap_warnings, read_label_names, read_rows, read_table
 from calibrant.data.cells import counted, listed
 from calibrant.data.discover import discover_task
 from calibrant.data.options import find_questions, has_options, option_task, wants_options
 from calibrant.data.table import Table
+from calibrant.engine.results import Result
+from calibrant.engine.running import run_and_save
 from calibrant.engine.training.runs import MODEL_FILES, describe_run
 from calibrant.models import TextInputs, huggingface
 from calibrant.models.options import is_language_model
 from calibrant.models.provenance import MEMBERS, Seen, hashes_of, member_folder, read_seen, records_folder
 from calibrant.training.backbones import open_tokenizer
-from calibrant.training.finetuning import Lesson, Recipe, Split, finetune_member
+from calibrant.training.finetuning import Split, TrainingData, finetune_member
 from calibrant.training.machine import Machine
+from calibrant.training.recipes import FinetuneRecipe
 from calibrant.training.record import recorded_settings
 
 log = logging.getLogger("calibrant")
-OUTPUTS = (*MODEL_FILES, MEMBERS)
 
 
-@dataclass(frozen=True, kw_only=True)
-class FinetuneRequest:
-    model: Any
-    train: Any
-    val: Any
-    recipe: Recipe
-    members: int = 1
-    task: str | None = None
-    labels: Any = None
-    columns: Columns = field(default_factory=Columns)
-    trust_remote_code: bool = False
-    out: Any = None
-
-
-@dataclass(frozen=True)
-class Course:
-    """A request whose inputs have been read and found sound."""
-
-    request: FinetuneRequest
-    lesson: Lesson
-    notes: list[str]
-    warnings: list[str]
-
-
-def check_finetune(request: FinetuneRequest) -> Course:
-    check_count("members", request.members)
+def read_training_data(
+    model: Any,
+    train_rows: Any,
+    val_rows: Any,
+    reading: Reading,
+    loading: Loading,
+    head: str,
+    out: PathLike | None = None,
+) -> TrainingData:
+    """A run that `out` holds settles whether the task is multiple choice."""
     records_folder()
-    if not isinstance(request.model, str | Path):
+    if not isinstance(model, str | Path):
         raise InputError(
             "Give the model as a Hugging Face name or a folder, so that a run can be resumed from it."
         )
-    declared = None if request.task is None or wants_options(request.task) else parse_task_kind(request.task)
-    names = None if request.labels is None else read_label_names(request.labels)
-    source = huggingface.locate(request.model)
-    train_table, val_table = read_table(request.train, "train"), read_table(request.val, "val")
-    if _is_multiple_choice(request, source, train_table):
-        task = option_task([train_table, val_table], request.columns, names)
+    declared = None if reading.task is None or wants_options(reading.task) else parse_task_kind(reading.task)
+    names = None if reading.labels is None else read_label_names(reading.labels)
+    source = huggingface.locate(model, revision=loading.revision)
+    train_table, val_table = read_table(train_rows, "train"), read_table(val_rows, "val")
+    if _is_multiple_choice(source, train_table, reading, loading, head, out):
+        task = option_task([train_table, val_table], reading.columns, names)
     else:
-        task = discover_task(train_table, request.columns, names=names, declared=declared)
-    train = read_rows(train_table, task, request.columns, labels="required")
-    val = read_rows(val_table, task, request.columns, labels="required", prefer=train.columns)
+        task = discover_task(train_table, reading.columns, names=names, declared=declared)
+    train = read_rows(train_table, task, reading.columns, labels="required")
+    val = read_rows(val_table, task, reading.columns, labels="required", prefer=train.columns)
     splits = {"train": _split(train), "val": _split(val)}
     ids = {name: split.inputs.ids() for name, split in splits.items()}
     seen = read_seen(source) | Seen(hashes_of(ids["train"], train.groups), hashes_of(ids["val"], val.groups))
-    tokenizer = open_tokenizer(source, trust_remote_code=request.trust_remote_code)
-    lesson = Lesson(source, tokenizer, task, splits["train"], splits["val"], seen, request.trust_remote_code)
+    tokenizer = open_tokenizer(source, trust_remote_code=loading.trust_remote_code)
     what = "target" if task.kind == "regression" else "option" if task.options else "label"
     notes = [
         train.note,
         val.note,
         f"The task is {task.name}, with {counted(len(task.labels), what)}: {listed(task.labels, 6)}.",
     ]
-    if request.task is None and not task.options and has_options(train_table):
+    if reading.task is None and not task.options and has_options(train_table):
         notes.append(
             "This trains a classifier. To train a language model's own answers, add --task multiple-choice."
         )
     for note in notes:
         log.info(note)
     warnings = [*train.warnings, *val.warnings, *overlap_warnings(ids), *_unlearnable(task, splits["train"])]
-    return Course(request, lesson, notes, warnings)
+    return TrainingData(
+        source,
+        tokenizer,
+        task,
+        splits["train"],
+        splits["val"],
+        seen,
+        loading.trust_remote_code,
+        notes,
+        warnings,
+    )
 
 
-def _is_multiple_choice(request: FinetuneRequest, source: str, table: Table) -> bool:
+def _is_multiple_choice(
+    source: str, table: Table, reading: Reading, loading: Loading, head: str, out: PathLike | None
+) -> bool:
     """Without --task, only where a classifier would not even see the options."""
-    trust = {"trust_remote_code": request.trust_remote_code}
-    if wants_options(request.task):
-        if request.recipe.head != "standard":
+    trust = {"trust_remote_code": loading.trust_remote_code}
+    if wants_options(reading.task):
+        if head != "standard":
             raise InputError("Multiple choice uses the language model's own output layer. Leave --head out.")
         return True
-    if request.task is not None or request.recipe.head != "standard":
+    if reading.task is not None or head != "standard":
         return False
     if (
         table.find("text")
-        or not has_options(table, request.columns)
+        or not has_options(table, reading.columns)
         or not is_language_model(source, **trust)
     ):
         return False
-    earlier = {} if request.out is None else recorded_settings(Path(request.out).expanduser())
+    earlier = {} if out is None else recorded_settings(Path(out).expanduser())
     if "task" in earlier:
         return earlier["task"] == MULTIPLE_CHOICE
-    return bool(find_questions(table, request.columns).option_columns)
+    return bool(find_questions(table, reading.columns).option_columns)
 
 
 def _split(rows: Rows) -> Split:
@@ -133,8 +131,23 @@ def _unlearnable(task: Task, train: Split) -> list[str]:
     )
 
 
-def run_finetune(course: Course, machine: Machine, folder: Path, progress: Progress) -> Results:
-    start, request, lesson, count = time.perf_counter(), course.request, course.lesson, course.request.members
+def finetune_and_save(
+    data: TrainingData, recipe: FinetuneRecipe, machine: Machine, out: PathLike, members: int = 1
+) -> Result:
+    check_count("members", members)
+    work = partial(run_finetune, data, recipe, members, machine, out)
+    return run_and_save("finetune", out, work, machine.processes, (*MODEL_FILES, MEMBERS))
+
+
+def run_finetune(
+    data: TrainingData,
+    recipe: FinetuneRecipe,
+    count: int,
+    machine: Machine,
+    out: PathLike,
+    progress: Progress,
+) -> Result:
+    start, folder = time.perf_counter(), Path(out).expanduser()
     if member_folder(folder, count).exists():
         raise InputError(
             f"{folder} holds a run with over {counted(count, 'member')}. Raise --members, or choose another --out."
@@ -143,28 +156,28 @@ def run_finetune(course: Course, machine: Machine, folder: Path, progress: Progr
     for member in range(count):
         what = "Fine-tuning" if count == 1 else f"Member {member + 1} of {count}"
         place = member_folder(folder, member)
-        runs.append(finetune_member(lesson, request.recipe, member, machine, place, progress, what))
-    described = [describe_run(run, selected=request.recipe.selects) for run in runs]
+        runs.append(finetune_member(data, recipe, member, machine, place, progress, what))
+    described = [describe_run(run, selected=recipe.selects) for run in runs]
     facts = runs[0].facts
     cut = f"Cut to {facts['max_length']} tokens: {facts['truncated']:,} of the texts. The rest was not read."
-    results = header("finetune", request.recipe.seed) | {
-        "model": lesson.source,
-        "task": lesson.task.name,
-        "labels": lesson.task.labels,
-        "rows": {"train": len(lesson.train.inputs), "val": len(lesson.val.inputs)},
+    results = header("finetune", recipe.seed) | {
+        "model": data.source,
+        "task": data.task.name,
+        "labels": data.task.labels,
+        "rows": {"train": len(data.train.inputs), "val": len(data.val.inputs)},
         "runs": described,
-        "verdict": _verdict(lesson.task, request.recipe, described),
-        "notes": course.notes,
-        "warnings": course.warnings + [cut] * bool(facts["truncated"]) + _unlearned(lesson, described),
+        "verdict": _verdict(data.task, recipe, described),
+        "notes": data.notes,
+        "warnings": data.warnings + [cut] * bool(facts["truncated"]) + _unlearned(data, described),
         "seconds": {"train": sum(run.history.seconds for run in runs), "total": time.perf_counter() - start},
     }
-    return strict(results)
+    return Result(strict(results))
 
 
-def _unlearned(lesson: Lesson, runs: Sequence[Results]) -> list[str]:
-    if lesson.task.kind not in ("binary", "multiclass"):
+def _unlearned(data: TrainingData, runs: Sequence[Results]) -> list[str]:
+    if data.task.kind not in ("binary", "multiclass"):
         return []
-    commonest = lesson.val.targets.flatten().long().bincount().max().item() / len(lesson.val.targets)
+    commonest = data.val.targets.flatten().long().bincount().max().item() / len(data.val.targets)
     if commonest == 1 or max(run["kept"]["accuracy"] for run in runs) > commonest + 1e-9:
         return []
     return [
@@ -173,7 +186,7 @@ def _unlearned(lesson: Lesson, runs: Sequence[Results]) -> list[str]:
     ]
 
 
-def _verdict(task: Task, recipe: Recipe, runs: Sequence[Results]) -> str:
+def _verdict(task: Task, recipe: FinetuneRecipe, runs: Sequence[Results]) -> str:
     loss = "a standardised squared error" if task.kind == "regression" else "an NLL"
     if len(runs) > 1:
         losses = [run["kept"]["loss"] for run in runs]

@@ -1,29 +1,29 @@
 """Pre-train a GPT-2 on a corpus."""
 
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from calibrant.commands.hellaswag.run import describe_accuracy
 from calibrant.core.encoded import Progress
-from calibrant.core.errors import InputError
-from calibrant.core.results import Results, header, strict
-from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.core.options import PathLike
+from calibrant.core.results import header, strict
 from calibrant.data.corpus import Corpus, open_corpus
 from calibrant.data.hellaswag import Item, read_hellaswag
+from calibrant.engine.results import Result
 from calibrant.engine.training.runs import describe_run
 from calibrant.storage.runs import RunFolder
-from calibrant.training.hellaswag import sample_items
+from calibrant.training.hellaswag import describe_accuracy, sample_items
 from calibrant.training.machine import Machine
 from calibrant.training.presets import PRESETS, Preset
 from calibrant.training.pretraining import pretrain_model
+from calibrant.training.recipes import PretrainRecipe
 
 _MANY_EPOCHS = 4
 
 
 @dataclass(frozen=True)
-class Plan:
+class PretrainPlan:
     """A request whose inputs have been found."""
 
     corpus: Corpus
@@ -35,35 +35,24 @@ class Plan:
     warnings: tuple[str, ...] = ()
 
 
-def check_pretrain(
-    corpus: Any,
-    preset: str,
-    changes: dict[str, Any],
-    *,
-    text_column: str | None,
-    eval_every: int | None = None,
-    hellaswag: Any = None,
-    hellaswag_items: int | None = None,
-    seed: int = 0,
-) -> Plan:
-    """`changes` holds fields of the preset. Those that are None keep the preset's value."""
-    check_choice("preset", preset, PRESETS)
-    check_count("seed", seed, least=0)
-    counts = {name: changes.get(name) for name in ("tokens", "width", "layers", "batch_size", "micro_batch")}
-    for name, value in (counts | {"eval_every": eval_every, "hellaswag_items": hellaswag_items}).items():
-        check_count(name, value, optional=True)
-    check_number("learning_rate", changes.get("learning_rate"), below=1, optional=True)
-    chosen = replace(PRESETS[preset], **{name: value for name, value in changes.items() if value is not None})
-    if chosen.width % chosen.heads:
-        raise InputError(f"width is {chosen.width}. Give a multiple of the preset's {chosen.heads} heads.")
-    items = [] if hellaswag is None else sample_items(read_hellaswag(hellaswag), hellaswag_items, seed)
-    idle = ("--hellaswag-items has no effect without --hellaswag.",) if hellaswag_items and not items else ()
+def check_pretrain(corpus: PathLike, recipe: PretrainRecipe, text_column: str | None) -> PretrainPlan:
+    preset, count = PRESETS[recipe.preset], recipe.hellaswag_items
+    changes = {
+        name: value for name, value in vars(recipe).items() if value is not None and hasattr(preset, name)
+    }
+    if "tokenizer" in changes:
+        changes["tokenizer"] = str(recipe.tokenizer)
+    preset = preset.changed(changes).checked()
+    items = (
+        [] if recipe.hellaswag is None else sample_items(read_hellaswag(recipe.hellaswag), count, recipe.seed)
+    )
+    idle = ("--hellaswag-items has no effect without --hellaswag.",) if count and not items else ()
     text = open_corpus(corpus, text_column, RunFolder.manifest)
-    return Plan(text, preset, chosen, eval_every, items, seed, idle)
+    return PretrainPlan(text, recipe.preset, preset, recipe.eval_every, items, recipe.seed, idle)
 
 
-def run_pretrain(plan: Plan, machine: Machine, folder: Path, progress: Progress) -> Results:
-    start = time.perf_counter()
+def run_pretrain(plan: PretrainPlan, machine: Machine, out: PathLike, progress: Progress) -> Result:
+    start, folder = time.perf_counter(), Path(out).expanduser()
     options: dict[str, Any] = {"seed": plan.seed, "eval_every": plan.eval_every, "hellaswag": plan.hellaswag}
     run = pretrain_model(plan.corpus, plan.preset, machine, folder, progress=progress, **options)
     facts, last = run.facts, run.history.evaluations[-1]
@@ -95,4 +84,4 @@ def run_pretrain(plan: Plan, machine: Machine, folder: Path, progress: Progress)
         items = int(last["hellaswag_items"])
         right = (round(last[key] * items) for key in ("hellaswag", "hellaswag_normalised"))
         results["hellaswag"] = describe_accuracy(items, *right)
-    return strict(results)
+    return Result(strict(results))
