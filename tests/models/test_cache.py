@@ -4,9 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from transformers import AutoModel
 
 from calibrant.core.cache import cache_folder
 from calibrant.models import TextInputs, cache, open_model
+from calibrant.models.embedding import open_embedder
+from calibrant.models.pooled import mean_state
 from tests.models.support import TEXTS, Wired, close, noise, rows, seeded
 from tests.tiny_models import tiny_classifier, tiny_tokenizer
 
@@ -99,3 +102,13 @@ def test_an_unwritable_cache_costs_only_a_recompute(folder_of, tmp_path, monkeyp
 def test_the_cache_can_be_left_out(folder_of):
     assert open_model(folder_of("bert")).encode(TEXTS, cache=False).computed == 7
     assert shards() == []
+
+
+def test_each_way_of_pooling_has_its_own_entries(folder_of):
+    def first_state(states, real):
+        return states[:, 0]
+
+    backbone, rows = AutoModel.from_pretrained(folder_of("bert")), TextInputs(["w1 w2 w3"])
+    mean, first = (open_embedder(backbone, pool=pool) for pool in (mean_state, first_state))
+    assert mean.settings != first.settings
+    assert not torch.allclose(mean.encode(rows).encoded.logits, first.encode(rows).encoded.logits)

@@ -14,7 +14,7 @@ from calibrant.data.cells import listed
 from calibrant.data.limits import check_unpacked
 from calibrant.data.names import is_label_name
 from calibrant.data.opening import open_bytes
-from calibrant.data.table import Origin, Table
+from calibrant.data.table import Origin, Table, chunk_frame
 
 _CLASS_LISTS = ("classes", "classes_", "class_names", "label_names", "target_names")
 
@@ -30,10 +30,7 @@ def read_numpy(path: Path, chunk_rows: int) -> Iterator[Table]:
         frame = _frame(path, "the array", arrays).rename(columns=lambda index: str(index + 1))
     else:
         frame = _joined(path, arrays)
-    origin = Origin(str(path), "NumPy", header=isinstance(arrays, dict))
-    for start in range(0, max(len(frame), 1), chunk_rows):
-        chunk = frame.iloc[start : start + chunk_rows].reset_index(drop=True)
-        yield Table.of(origin, chunk, range(start + 1, start + len(chunk) + 1))
+    yield from chunk_frame(Origin(str(path), "NumPy", header=isinstance(arrays, dict)), frame, chunk_rows)
 
 
 def _load(path: Path) -> np.ndarray | dict[str, np.ndarray]:

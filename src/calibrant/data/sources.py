@@ -21,7 +21,7 @@ from calibrant.data.first_row import Expected, settled
 from calibrant.data.npy import read_numpy
 from calibrant.data.objects import object_tables, read_json
 from calibrant.data.opening import format_suffix
-from calibrant.data.table import Origin, Table, chunk_records, distinct_names
+from calibrant.data.table import Origin, Table, chunk_frame, chunk_records, distinct_names
 from calibrant.data.workbook import read_workbook
 
 log = logging.getLogger("calibrant")
@@ -177,12 +177,11 @@ def _reader(path: Path) -> Callable[[Path, int], Iterator[Table]]:
 
 
 def _frame_tables(frame: pd.DataFrame, name: str, chunk_rows: int) -> Iterator[Table]:
-    header = not isinstance(frame.columns, pd.RangeIndex)
-    origin = Origin(name, "DataFrame", header=header)
-    named = frame.set_axis(distinct_names(frame.columns, name), axis=1)
-    for start in range(0, max(len(frame), 1) if len(frame.columns) else 0, chunk_rows):
-        chunk = named.iloc[start : start + chunk_rows].reset_index(drop=True)
-        yield Table.of(origin, chunk, range(start + 1, start + len(chunk) + 1))
+    origin = Origin(name, "DataFrame", header=not isinstance(frame.columns, pd.RangeIndex))
+    if len(frame.columns):
+        yield from chunk_frame(
+            origin, frame.set_axis(distinct_names(frame.columns, name), axis=1), chunk_rows
+        )
 
 
 def class_names(source: Any) -> dict[str, Sequence[str]]:

@@ -151,6 +151,13 @@ def chunk_records(
         yield Table.of(origin, frame, lines)
 
 
+def chunk_frame(origin: Origin, frame: pd.DataFrame, chunk_rows: int) -> Iterator[Table]:
+    """Tables of the rows, numbered from 1, or one empty table."""
+    for start in range(0, max(len(frame), 1), chunk_rows):
+        chunk = frame.iloc[start : start + chunk_rows].reset_index(drop=True)
+        yield Table.of(origin, chunk, range(start + 1, start + len(chunk) + 1))
+
+
 def distinct_names(names: Iterable[object], source: str) -> list[str]:
     texts = [str(name) for name in names]
     seen: set[str] = set()

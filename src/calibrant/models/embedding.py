@@ -9,26 +9,30 @@ from calibrant.models import hub, huggingface
 from calibrant.models.adapter_files import is_adapter_folder
 from calibrant.models.model import Model
 from calibrant.models.opening import open_model
-from calibrant.models.pooled import HEAD_FILE, MeanPooled, backbone_loader
+from calibrant.models.pooled import HEAD_FILE, Pool, Pooled, backbone_loader, mean_state
 
 
 def open_embedder(
-    model: Any, *, tokenizer: Any = None, trust_remote_code: bool = False, **options: Any
+    model: Any,
+    *,
+    tokenizer: Any = None,
+    trust_remote_code: bool = False,
+    pool: Pool = mean_state,
+    **options: Any,
 ) -> Model:
     """As `open_model`. Its features are the input of its final linear layer, or its outputs if it has none."""
     options["trust_remote_code"] = trust_remote_code
     model = hub.located(model, options.pop("revision", None))
     if not isinstance(model, str):
         names = [kind.__name__ for kind in type(model).__mro__]
-        if huggingface.reads_tokens(model) and not isinstance(model, MeanPooled) and not _classifies(names):
-            model = MeanPooled(model.get_encoder() if model.config.is_encoder_decoder else model.base_model)
+        if huggingface.reads_tokens(model) and not isinstance(model, Pooled) and not _classifies(names):
+            model = Pooled(model.get_encoder() if model.config.is_encoder_decoder else model.base_model, pool)
         return open_model(model, tokenizer=tokenizer, **options)
     backbone = None if options.get("adapter") else _load_headless(model, trust_remote_code)
     if backbone is None:
         return open_model(model, tokenizer=tokenizer, **options)
-    return open_model(
-        MeanPooled(backbone), tokenizer=model if tokenizer is None else tokenizer, read_from=model, **options
-    )
+    tokenizer = model if tokenizer is None else tokenizer
+    return open_model(Pooled(backbone, pool), tokenizer=tokenizer, read_from=model, **options)
 
 
 def _classifies(architectures: list[str]) -> bool:

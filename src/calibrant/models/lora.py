@@ -3,20 +3,20 @@
 Hooks add to the layers' outputs, so the weights, which the user shares, never change.
 """
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import NotApplicable
+from calibrant.models.adapter import is_tuner
+from calibrant.models.hooks import hooked
 from calibrant.models.interior import Interior
+from calibrant.models.weights import widened
 
 _PLAIN_VARIANTS = ("MontecloraLinearVariant", "MiCALinearVariant", "VeloraLinearVariant")
 """They differ from LoRA only in training."""
@@ -47,13 +47,8 @@ def adapter_layers(module: nn.Module) -> list[AdapterLayer]:
 
     Raises NotApplicable if there are none, or if one is not of the form W₀ + sBA on a linear layer.
     """
-    tuners = sys.modules.get("peft.tuners.tuners_utils")
-    found = [
-        layer
-        for name, part in module.named_modules()
-        if tuners is not None and isinstance(part, tuners.BaseTunerLayer)
-        if (layer := _read(name, part)) is not None
-    ]
+    tuners = ((name, part) for name, part in module.named_modules() if is_tuner(part))
+    found = [layer for name, part in tuners if (layer := _read(name, part)) is not None]
     if not found:
         raise NotApplicable("The model has no LoRA or VeRA layers. Give an adapter with --adapter.")
     return found
@@ -74,7 +69,9 @@ def _read(name: str, part: Any) -> AdapterLayer | None:
     if len(active) > 1:
         raise NotApplicable(f"{name} has {len(active)} active adapters: {', '.join(active)}. Activate one.")
     a, b, scale, dropout = _lora(name, part, active[0]) if family == "lora" else _vera(part, active[0])
-    return AdapterLayer(name, part, _precise(a), _precise(b), scale, getattr(dropout, "p", 0.0))
+    return AdapterLayer(
+        name, part, widened(a.detach()), widened(b.detach()), scale, getattr(dropout, "p", 0.0)
+    )
 
 
 def _lora(name: str, part: Any, adapter: str) -> tuple[Tensor, Tensor, float, nn.Module]:
@@ -88,14 +85,10 @@ def _lora(name: str, part: Any, adapter: str) -> tuple[Tensor, Tensor, float, nn
 
 def _vera(part: Any, adapter: str) -> tuple[Tensor, Tensor, float, nn.Module]:
     """VeRA's update is diag(λ_b) B diag(λ_d) A with A and B frozen. Both diagonals are folded into B."""
-    rows, columns = _precise(part.vera_lambda_b[adapter]), _precise(part.vera_lambda_d[adapter])
+    rows, columns = widened(part.vera_lambda_b[adapter]), widened(part.vera_lambda_d[adapter])
     a = part.vera_A[adapter][:, : part.in_features].to(rows.device)
     b = part.vera_B[adapter][: part.out_features].to(rows)
     return a, rows[:, None] * b * columns, 1.0, part.vera_dropout[adapter]
-
-
-def _precise(weight: Tensor) -> Tensor:
-    return weight.detach().to(torch.promote_types(weight.dtype, torch.float32))
 
 
 def _refusal(name: str, kind: str) -> NotApplicable:
@@ -105,17 +98,15 @@ def _refusal(name: str, kind: str) -> NotApplicable:
     )
 
 
-@contextmanager
-def adding(layers: Sequence[AdapterLayer], extra: Callable[[int, Tensor], Tensor]) -> Iterator[None]:
+def adding(
+    layers: Sequence[AdapterLayer], extra: Callable[[int, Tensor], Tensor]
+) -> AbstractContextManager[None]:
     """Add `extra(index, x)` to the output of each of these layers. x is its input, in the dtype of its `a`."""
 
-    def add(index: int, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def add(index: int, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         return output + extra(index, args[0].to(layers[index].a.dtype)).to(output.dtype)
 
-    with ExitStack() as stack:
-        for index, layer in enumerate(layers):
-            stack.enter_context(layer.module.register_forward_hook(partial(add, index)))
-        yield
+    return hooked([layer.module for layer in layers], add)
 
 
 def shifting(

@@ -79,6 +79,8 @@ class Model:
             None if network.tokenizer is None else network.tokenizer.settings,
             [self.max_length, network.dtype, network.device.type],
         ]
+        if network.pretrained and (pooling := vars(original).get("pooling")):
+            self.settings.append(pooling)
 
     outputs: int
     head: Tensor | None

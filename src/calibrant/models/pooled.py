@@ -1,9 +1,10 @@
-"""Any text backbone with its last states averaged, alone or under the emotion study's head.
+"""Any text backbone with its last states pooled, alone or under the emotion study's head.
 
 A classifier's folder is the backbone's own, which loads anywhere, with the head's weights in a file beside it.
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,15 +21,28 @@ HEAD_FILE = "pooled_head.safetensors"
 _WIDTH, _DROPOUT = 256, 0.2
 
 
-class MeanPooled(PreTrainedModel):
-    """Its outputs are the backbone's last states, averaged over the real tokens."""
+Pool = Callable[[Tensor, Tensor], Tensor]
+"""From (rows, tokens, width) states, and (rows, tokens) weights that are 1 at real tokens, to (rows, width)."""
+
+
+def mean_state(states: Tensor, real: Tensor) -> Tensor:
+    return (states * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
+
+
+class Pooled(PreTrainedModel):
+    """Its outputs are the backbone's last states, pooled over the real tokens, and then passed through any `head`.
+
+    `pooling` tells its cached rows from those of another `pool`, so that must be a function or have a plain repr.
+    """
 
     base_model_prefix = "backbone"
     _supports_sdpa = _supports_flash_attn = _supports_flex_attn = True  # The backbone has made its choice.
 
-    def __init__(self, backbone: Any) -> None:
+    def __init__(self, backbone: Any, pool: Pool = mean_state) -> None:
         super().__init__(backbone.config)
-        self.backbone = backbone
+        self.backbone, self.pool = backbone, pool
+        self.head: nn.Module | None = None
+        self.pooling = None if pool is mean_state else getattr(pool, "__qualname__", repr(pool))
 
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.get_input_embeddings()
@@ -40,18 +54,18 @@ class MeanPooled(PreTrainedModel):
         states = self.backbone(input_ids=input_ids, attention_mask=attention_mask, **types)[0]
         wide = widened(states)  # In half precision, the sum of GPT-2's states overflows.
         real = (torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0).to(wide)
-        mean = (wide * real[..., None]).sum(1) / real.sum(1, keepdim=True).clamp_min(1)
-        return SequenceClassifierOutput(logits=self._outputs(mean, states.dtype))
-
-    def _outputs(self, mean: Tensor, dtype: torch.dtype) -> Tensor:
-        return mean
+        pooled = self.pool(wide, real)
+        outputs = pooled if self.head is None else self.head(pooled.to(states.dtype))
+        return SequenceClassifierOutput(logits=outputs)
 
     def save_pretrained(self, folder: Path, **options: Any) -> None:
         self.backbone.save_pretrained(folder, **options)
 
 
-class PooledClassifier(MeanPooled):
+class PooledClassifier(Pooled):
     """The mean state, then linear, LeakyReLU, dropout and linear."""
+
+    head: nn.Module
 
     def __init__(self, backbone: Any) -> None:
         super().__init__(backbone)
@@ -64,9 +78,6 @@ class PooledClassifier(MeanPooled):
             output=nn.Linear(_WIDTH, config.num_labels),
         )
         self.head = nn.Sequential(layers).to(backbone.dtype)
-
-    def _outputs(self, mean: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.head(mean.to(dtype))
 
     def save_pretrained(self, folder: Path, **options: Any) -> None:
         super().save_pretrained(folder, **options)

@@ -141,6 +141,7 @@ def fingerprint(module: nn.Module) -> str:
 
 
 def widened(tensor: Tensor) -> Tensor:
+    """In float32, if it is in half precision."""
     return tensor.float() if tensor.dtype in _HALVES else tensor
 
 

@@ -14,12 +14,9 @@ from torch import Tensor
 from calibrant.core.errors import NotApplicable
 from calibrant.methods.blocks import rules
 from calibrant.methods.blocks.rules import LinearRule
+from calibrant.models.weights import widened
 
 Slope = Tensor | float
-
-
-def precise(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def width_of(shape: Sequence[int]) -> int:
@@ -114,10 +111,10 @@ class Product(Node):
 class Norm(Node):
     def __init__(self, parent: Node, mean: Tensor, gain: Tensor | None, eps: float, centred: bool) -> None:
         super().__init__([parent], [mean])
-        self.gain, self.eps, self.centred = 1.0 if gain is None else precise(gain), eps, centred
+        self.gain, self.eps, self.centred = 1.0 if gain is None else widened(gain), eps, centred
 
     def compute(self, query: Query) -> Tensor:
-        mean = precise(query.take(self.means[0]))
+        mean = widened(query.take(self.means[0]))
         return rules.normalised(mean, self.parents[0].spread(query), self.gain, self.eps, self.centred)
 
 

@@ -19,9 +19,9 @@ from calibrant.methods.blocks.graph import (
     Slope,
     Unknown,
     Whole,
-    precise,
     width_of,
 )
+from calibrant.models.weights import widened
 
 
 def _words(text: str) -> frozenset[str]:
@@ -104,7 +104,7 @@ def node_for(call: Call, result: Tensor, place: int | None, node_of: NodeOf) -> 
         return Move([parent], [first.shape], _moving(call, result, place))
     if name in ("sum", "mean"):
         again, share = call.with_operands(), result.numel() / first.numel() if name == "mean" else 1
-        return Whole([parent], [first.shape], lambda variance: precise(again([variance])) * share)
+        return Whole([parent], [first.shape], lambda variance: widened(again([variance])) * share)
     if name in ("layer_norm", "rms_norm") and len(call.get(1, "normalized_shape")) == 1:
         centred = name == "layer_norm"
         eps = call.get(4, "eps", default=1e-5) if centred else call.get(3, "eps")
@@ -156,16 +156,16 @@ def _pointwise(call: Call, result: Tensor, node_of: NodeOf) -> Node:
         return [1.0] * len(uncertain)
 
     def of_product(means: list[Tensor], query: Query) -> list[Slope]:
-        return numbers or [precise(query.take(means[1 - place].expand(shape))) for place in uncertain]
+        return numbers or [widened(query.take(means[1 - place].expand(shape))) for place in uncertain]
 
     def by_kernel(means: list[Tensor], query: Query) -> list[Slope]:
-        mean = precise(query.take(means[0]))
+        mean = widened(query.take(means[0]))
         return [_BACKWARD[name](torch.ones_like(mean), mean, **options)]
 
     def by_autograd(means: list[Tensor], query: Query) -> list[Slope]:
         with torch.inference_mode(False), torch.enable_grad():
             copies = [
-                (precise(m) if m.is_floating_point() else m)
+                (widened(m) if m.is_floating_point() else m)
                 .expand(shape if p in uncertain else m.shape)
                 .clone()
                 for p, m in enumerate(means)
@@ -193,7 +193,7 @@ def _product(call: Call, node_of: NodeOf) -> Node | None:
         return None
     if left.shape[:-2].numel() > right.shape[:-2].numel():
         return None
-    return Attention(of_right, right, left.shape[-2], [left], lambda m, at: precise(m[0][..., at, :]))
+    return Attention(of_right, right, left.shape[-2], [left], lambda m, at: widened(m[0][..., at, :]))
 
 
 def _attention(call: Call, node_of: NodeOf) -> Node | None:
@@ -208,8 +208,8 @@ def _attention(call: Call, node_of: NodeOf) -> Node | None:
 
     def weights(means: list[Tensor], positions: Tensor) -> Tensor:
         given = None if mask is None else means[2]
-        keys = repeated(precise(means[1]))
-        return rules.attention_weights(precise(means[0]), keys, given, causal, scale, positions)
+        keys = repeated(widened(means[1]))
+        return rules.attention_weights(widened(means[0]), keys, given, causal, scale, positions)
 
     if groups > 1:
         parent = Move([parent], [value.shape], repeated)

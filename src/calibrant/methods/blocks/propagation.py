@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from calibrant.core.encoded import Inputs
-from calibrant.methods.blocks.graph import Linear, Node, Query, origin, precise
+from calibrant.methods.blocks.graph import Linear, Node, Query, origin
 from calibrant.methods.blocks.layers import linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.rules import LinearRule
 from calibrant.methods.blocks.tracer import Tracer
 from calibrant.models.interior import Interior
+from calibrant.models.weights import widened
 
 _COVARIANCES_AT_ONCE = 256
 
@@ -80,12 +81,12 @@ class Propagation:
                 logits = inside.network.logits(batch)
                 variance = variance_of(logits)
             order.append(index)
-            parts.append(torch.stack([inside.narrow(precise(logits)), variance]).cpu())
+            parts.append(torch.stack([inside.narrow(widened(logits)), variance]).cpu())
         return torch.cat(parts, 1)[:, torch.cat(order).argsort()]
 
     def _variance(self, node: Node | None, logits: Tensor) -> Tensor:
         if node is None:
-            return precise(logits).new_zeros(len(logits), self.width)
+            return widened(logits).new_zeros(len(logits), self.width)
         readout = _readout_of(logits.shape[1], self.width, self.centred)
         node, rows = head_of(node, logits, readout)
         wanted = torch.arange(len(logits), device=logits.device) if rows is None else rows

@@ -1,7 +1,6 @@
 """Which layers lie in the top blocks, and which of their outputs can carry variance to the logits."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -14,6 +13,7 @@ from calibrant.methods.blocks.layers import Layer, block_starts, linear_layers
 from calibrant.methods.blocks.propagation import head_of, rules_of
 from calibrant.methods.blocks.tracer import Tracer
 from calibrant.models.batching import Batch
+from calibrant.models.hooks import hooked
 from calibrant.models.interior import Interior
 
 _WIDEST_COVARIANCE = 128
@@ -43,11 +43,8 @@ def _first_batch(inside: Interior, sample: Inputs) -> Batch:
 
 def top_layers(inside: Interior, sample: Inputs, blocks: int | None) -> tuple[list[Layer], int]:
     """The linear layers of the top `blocks` and of the head, or all for None; and how many blocks they span."""
-    layers = {layer.module: layer for layer in linear_layers(inside.module)}
-    ran: list[Layer] = []
-    with ExitStack() as hooks:
-        for module in layers:
-            hooks.enter_context(module.register_forward_hook(lambda part, *_: ran.append(layers[part])))
+    layers, ran = linear_layers(inside.module), list[Layer]()
+    with hooked([layer.module for layer in layers], lambda index, *_: ran.append(layers[index])):
         inside.logits(_first_batch(inside, sample))
     if not (order := list(dict.fromkeys(ran))):
         raise NotApplicable(f"{inside.network.name} runs no linear layer that can be made uncertain.")

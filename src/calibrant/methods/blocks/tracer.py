@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from calibrant.methods.blocks.graph import EVERY, Attention, Linear, Node, Norm, Unknown, precise
+from calibrant.methods.blocks.graph import EVERY, Attention, Linear, Node, Norm, Unknown
 from calibrant.methods.blocks.operations import ESCAPES, UNCHANGED, Call, node_for, reads_only_a_shape
 from calibrant.methods.blocks.rules import LinearRule
 from calibrant.models.interior import replacing_forward
+from calibrant.models.weights import widened
 
 _IN_PLACE = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 
@@ -185,6 +186,6 @@ def _is_rms_norm(module: nn.Module) -> bool:
 def _rms_gain(forward: Callable[[Tensor], Tensor], like: Tensor, eps: float) -> Tensor | None:
     """γ, however the layer stores it, or None if the layer does not compute γx/√(mean x² + ε) after all."""
     probes = torch.stack([torch.ones(like.shape[-1]), torch.linspace(1, 3, like.shape[-1])]).to(like)
-    unit = precise(probes) * (precise(probes).square().mean(1, keepdim=True) + eps).rsqrt()
+    unit = widened(probes) * (widened(probes).square().mean(1, keepdim=True) + eps).rsqrt()
     gain, again = forward(probes) / unit
     return gain if torch.allclose(gain, again, rtol=0.05) else None
