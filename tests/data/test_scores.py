@@ -5,7 +5,8 @@ from scipy.special import expit, softmax
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data import Columns, array_rows, array_targets, infer_array_task, read_table
+from calibrant.data import Columns, array_rows, infer_array_task, read_table
+from calibrant.data.arrays import labelled_rows
 from calibrant.data.outputs import choose_outputs
 from tests.data.reading import FEELINGS, MOODS, SPAM, VALUE, rows_of
 
@@ -129,4 +130,4 @@ def test_bad_arrays(scores, labels, message):
 )
 def test_array_labels(values, outputs, kind, targets):
     task = infer_array_task(values, outputs=outputs, names=None, declared=None)
-    assert (task.kind, array_targets(values, task, "val").tolist()) == (kind, targets)
+    assert (task.kind, labelled_rows(values, task, "val").targets.tolist()) == (kind, targets)

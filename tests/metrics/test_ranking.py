@@ -21,13 +21,6 @@ def test_tied_rows_move_together():
     assert aurc(scores, errors) == 0.5 * 0.5 + 0.5 * (0.5 + 0.75) / 2
 
 
-def test_weights_count_rows_that_many_times():
-    rng = np.random.default_rng(0)
-    scores, errors, weights = rng.integers(20, size=60), rng.random(60), rng.integers(3, size=60)
-    weights[scores == scores.max()] = 0
-    assert aurc(scores, errors, weights) == approx(aurc(scores.repeat(weights), errors.repeat(weights)))
-
-
 def test_the_scorer_and_the_curve_agree_with_aurc():
     task, prediction, targets = sample("multiclass", rows=1000)
     scores, errors = confidence(task, prediction), ~correct(task, prediction, targets)

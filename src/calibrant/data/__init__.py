@@ -1,6 +1,6 @@
 """Tables, labels and splits, with NumPy and pandas alone."""
 
-from calibrant.data.arrays import array_rows, array_targets, infer_array_task
+from calibrant.data.arrays import array_rows, infer_array_task
 from calibrant.data.columns import Columns
 from calibrant.data.label_map import LabelMap, read_label_map
 from calibrant.data.rows import Rows, read_rows
@@ -20,7 +20,6 @@ __all__ = [
     "Source",
     "Table",
     "array_rows",
-    "array_targets",
     "assign_folds",
     "check_writable_format",
     "group_ids",

@@ -62,13 +62,6 @@ def array_rows(
     )
 
 
-def array_targets(values: Any, task: Task, name: str) -> np.ndarray:
-    """Targets in the convention of `Task`, from names, indices, lists of either, or a 0/1 matrix."""
-    targets = labelled_rows(values, task, name).targets
-    assert targets is not None
-    return targets
-
-
 def infer_array_task(
     values: Any, *, outputs: int, names: Sequence[str] | None, declared: TaskKind | None
 ) -> Task:
@@ -87,7 +80,7 @@ def infer_array_task(
 def labelled_rows(
     values: Any, task: Task, name: str, fitted: Columns | None = None, classes: Sequence[str] = ()
 ) -> Rows:
-    """The targets, with how they were read. `classes` are the names of a `ClassLabel`."""
+    """Targets from names, indices, lists of either, or a 0/1 matrix. `classes` are the names of a `ClassLabel`."""
     table, found = _label_table(values, name, classes), LabelColumns("label")
     if task.kind != "regression":
         first = fitted.first_label if fitted else None

@@ -63,11 +63,10 @@ def mean_auroc(bootstrap: Bootstrap, probs: Array, truth: Array) -> Statistic:
     return replace(each[0], draws=draws, unseen=(down, up))
 
 
-def aurc(confidence: Tensor | Array, errors: Tensor | Array, weights: Tensor | Array | None = None) -> float:
-    """The area under the risk-coverage curve. Each row has a loss in `errors`, and counts `weights` times."""
+def aurc(confidence: Tensor | Array, errors: Tensor | Array) -> float:
+    """The area under the risk-coverage curve. Each row has a loss in `errors`."""
     level = _levels(as_array(confidence))
-    counts = np.ones(len(level)) if weights is None else as_array(weights)
-    return float(risk_area(np.bincount(level, counts), np.bincount(level, counts * as_array(errors))))
+    return float(risk_area(np.bincount(level), np.bincount(level, as_array(errors))))
 
 
 def risk_coverage(

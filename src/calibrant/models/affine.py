@@ -3,10 +3,8 @@
 Perturbations are added to the layers' outputs by hooks, so the weights, which the user shares, never change.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +12,7 @@ from torch.nn import functional as F
 
 from calibrant.core.encoded import Inputs
 from calibrant.models.batching import Batch
+from calibrant.models.interior import Interior, hooked
 from calibrant.models.network import Network
 
 Layer = nn.Linear | nn.Conv2d
@@ -40,20 +39,10 @@ class AffineLayers:
         )
         return [torch.cat(part, 1).detach().cpu().to(self._network.output_dtype) for part in parts]
 
-    def batches(self, inputs: Inputs) -> list[tuple[list[int], Batch]]:
-        rows = self._network.rows(inputs)
-        return [
-            (chosen, self._network.place(rows.batch(chosen))) for chosen in rows.plan(self._network.budget)
-        ]
+    def batches(self, inputs: Inputs) -> list[tuple[Tensor, Batch]]:
+        return list(Interior(self._network).batches(inputs))
 
-    @contextmanager
-    def _hooked(self, hook: Callable[[int, Layer, tuple[Tensor, ...], Tensor], Tensor]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for index, layer in enumerate(self.layers):
-                stack.callback(layer.register_forward_hook(partial(hook, index)).remove)
-            yield
-
-    def logits(self, batches: Sequence[tuple[list[int], Batch]], shifts: Sequence[Tensor]) -> Tensor:
+    def logits(self, batches: Sequence[tuple[Tensor, Batch]], shifts: Sequence[Tensor]) -> Tensor:
         """The logits of all rows, in order, with `shifts` added to the layers' matrices."""
 
         def add(index: int, layer: Layer, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -64,9 +53,9 @@ class AffineLayers:
             kernel = weight.reshape(layer.weight.shape)
             return output + F.conv2d(inputs[0], kernel, bias, layer.stride, layer.padding, layer.dilation)
 
-        with self._hooked(add):
+        with hooked(self.layers, add):
             logits = torch.cat([self._network.logits(batch).cpu() for _, batch in batches])
-        order = torch.tensor([row for chosen, _ in batches for row in chosen]).argsort()
+        order = torch.cat([index for index, _ in batches]).argsort()
         return logits[order].to(self._network.output_dtype)
 
     def trace(self, batch: Batch) -> Trace:
@@ -79,7 +68,7 @@ class AffineLayers:
             calls.append((index, _patches(layer, inputs[0].detach()).to("cpu", dtype, copy=True), handle))
             return output + handle
 
-        with self._hooked(tap), torch.enable_grad():
+        with hooked(self.layers, tap), torch.enable_grad():
             logits = self._network.logits(batch, differentiable=True)
 
         def by_layer(parts: Sequence[Tensor], side: int) -> list[Tensor]:

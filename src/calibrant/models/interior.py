@@ -1,6 +1,6 @@
 """The inside of a model, for methods that perturb or differentiate its layers."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -82,6 +82,15 @@ class Interior:
         logits = torch.cat(parts, 1)[:, torch.cat(order).argsort()]
         check_finite(logits.transpose(0, 1).flatten(1), range(len(inputs)), "", "logits under noise")
         return logits
+
+
+@contextmanager
+def hooked(modules: Iterable[nn.Module], hook: Callable[..., Any], prepend: bool = False) -> Iterator[None]:
+    """Give each module the forward hook `hook(index, module, args, output)`."""
+    with ExitStack() as stack:
+        for index, module in enumerate(modules):
+            stack.enter_context(module.register_forward_hook(partial(hook, index), prepend=prepend))
+        yield
 
 
 @contextmanager

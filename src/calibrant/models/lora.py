@@ -14,8 +14,7 @@ from torch.nn import functional as F
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import NotApplicable
 from calibrant.models.adapter import is_tuner
-from calibrant.models.hooks import hooked
-from calibrant.models.interior import Interior
+from calibrant.models.interior import Interior, hooked
 from calibrant.models.weights import widened
 
 _PLAIN_VARIANTS = ("MontecloraLinearVariant", "MiCALinearVariant", "VeloraLinearVariant")
@@ -103,7 +102,7 @@ def adding(
 ) -> AbstractContextManager[None]:
     """Add `extra(index, x)` to the output of each of these layers. x is its input, in the dtype of its `a`."""
 
-    def add(index: int, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def add(index: int, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
         return output + extra(index, args[0].to(layers[index].a.dtype)).to(output.dtype)
 
     return hooked([layer.module for layer in layers], add)

@@ -5,8 +5,6 @@ each token, whose input is φₜ, and the weights' gradient is Σₜ gₜφₜ�
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +18,7 @@ from calibrant.methods.gauss_newton import add_squared_gradients, hessian_root_p
 from calibrant.methods.posterior.curvature import MEMORY_GIB, kronecker, needed_gib
 from calibrant.methods.posterior.landscape import best_precision
 from calibrant.models.batching import Batch
-from calibrant.models.interior import Interior
+from calibrant.models.interior import Interior, hooked
 
 _WIDEST_EXACT = 4  # logits; each costs a backward pass
 
@@ -96,7 +94,8 @@ def _gradients(
     designs: dict[Layer, list[Tensor]] = {}
     handles: list[tuple[Layer, Tensor]] = []
 
-    def tap(layer: Layer, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    def tap(index: int, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        layer = list(outputs)[index]
         x = args[0].detach().reshape(-1, args[0].shape[-1]).to(layer.dtype)
         designs.setdefault(layer, []).append(x.clone() if layer.bias is None else with_intercept(x))
         handles.append((layer, output.new_zeros(()).expand_as(output).requires_grad_()))
@@ -107,9 +106,7 @@ def _gradients(
             return torch.cat(parts)[:, None]
         return torch.cat([part.unflatten(0, (rows, -1)) for part in parts], 1)
 
-    with ExitStack() as hooks:
-        for layer in outputs:
-            hooks.enter_context(layer.module.register_forward_hook(partial(tap, layer), prepend=True))
+    with hooked([layer.module for layer in outputs], tap, prepend=True):
         logits = inside.logits(batch, differentiable=True)
     joined = {layer: by_row(parts, len(batch)) for layer, parts in designs.items()}
     for direction in _directions(likelihood, logits.detach().cpu(), signs):

@@ -13,8 +13,7 @@ from calibrant.methods.blocks.layers import Layer, block_starts, linear_layers
 from calibrant.methods.blocks.propagation import head_of, rules_of
 from calibrant.methods.blocks.tracer import Tracer
 from calibrant.models.batching import Batch
-from calibrant.models.hooks import hooked
-from calibrant.models.interior import Interior
+from calibrant.models.interior import Interior, hooked
 
 _WIDEST_COVARIANCE = 128
 _SAMPLE_ROWS = 4
