@@ -1,24 +1,25 @@
 """Each command's page, terminal summary and table."""
 
 from importlib import import_module
+from types import ModuleType
 
 import pandas as pd
 from rich.console import RenderableType
 
-from calibrant.report import ranking, terminal
+from calibrant.report import terminal
 from calibrant.report.figures import figure_style
 from calibrant.report.formats import Results
 from calibrant.report.page import TEMPLATES
+from calibrant.report.ranking import Ranking
 
-# Each has a `page`. Where it has no `summary`, `table` or `notebook_html`, the ranking of methods by NLL serves.
 _VIEWS = {
     "answer": "calibrant.commands.answer.page",
     "audit bias": "calibrant.commands.audit_bias.page",
     "audit errors": "calibrant.commands.audit_errors.page",
     "audit tempering": "calibrant.commands.audit_tempering.page",
-    "compare": "calibrant.report.comparison",
+    "compare": "calibrant.scoring.page",
     "distill": "calibrant.commands.distill.page",
-    "evaluate": "calibrant.report.comparison",
+    "evaluate": "calibrant.scoring.page",
     "finetune": "calibrant.report.training",
     "fuse": "calibrant.commands.fuse.page",
     "hellaswag": "calibrant.report.training",
@@ -35,17 +36,20 @@ def render(results: Results) -> dict[str, bytes]:
 
 
 def summary(results: Results) -> RenderableType:
-    return getattr(import_module(_VIEWS[results["command"]]), "summary", terminal.summary)(results)
+    page = import_module(_VIEWS[results["command"]])
+    return page.summary(results) if hasattr(page, "summary") else terminal.summary(_ranking(page, results))
 
 
 def table(results: Results) -> pd.DataFrame:
-    return getattr(import_module(_VIEWS[results["command"]]), "table", ranking.table)(results)
+    page = import_module(_VIEWS[results["command"]])
+    return page.table(results) if hasattr(page, "table") else _ranking(page, results).table()
 
 
 def notebook_html(results: Results) -> str:
     """The verdict and any ranking, as a fragment that leaves the notebook's own style alone."""
-    return getattr(import_module(_VIEWS[results["command"]]), "notebook_html", _ranking_html)(results)
+    page = import_module(_VIEWS[results["command"]])
+    return TEMPLATES.get_template("notebook.html").render(ranking=_ranking(page, results))
 
 
-def _ranking_html(results: Results) -> str:
-    return TEMPLATES.get_template("notebook.html").render(results=results, ranking=ranking.Ranking(results))
+def _ranking(page: ModuleType, results: Results) -> Ranking:
+    return getattr(page, "RANKING", Ranking)(results)

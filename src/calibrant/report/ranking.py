@@ -1,13 +1,17 @@
-"""The methods of a results dict, in order, and the metrics that each kind of table shows."""
+"""The methods of a results dict, in order: as a DataFrame, and in brief for the terminal and for notebooks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 
-from calibrant.report.formats import Results, number, percent
+from calibrant.report.formats import MISSING, Results, direction, interval, number, percent, signed
+
+VERSUS = "vs map"
+Cell = str | tuple[str, int]
+"""Text, or a difference's text with its `direction`."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,13 @@ _METRICS = (
 
 
 class Ranking:
-    """Reads `results["methods"]`. Whatever was not measured is None."""
+    """Reads `results["methods"]`. Whatever was not measured is None. A command's subclass says what to show."""
+
+    ranked_by: ClassVar[Metric | None] = _METRICS[0]
+    """Lowest first. With None, the methods keep their order."""
+    shown: ClassVar[tuple[Metric, ...]] = _METRICS
+    with_intervals: ClassVar[tuple[str, ...]] = ("nll",)
+    """The metrics whose intervals the DataFrame holds."""
 
     def __init__(self, results: Results) -> None:
         self.results = results
@@ -70,25 +80,7 @@ class Ranking:
     @property
     def has_differences(self) -> bool:
         """Whether any method was scored beside `map`."""
-        return any(self.difference(name, "nll") for name in self.fitted)
-
-    @property
-    def thresholds(self) -> str | None:
-        """What a multi-label predictor's thresholds cost and buy, or what tuned ones would."""
-        saved, keys = self.results.get("thresholds"), ("accuracy", "macro_f1")
-        exact, f1 = (self.value(self.selected, key) for key in keys)
-        if saved and (untuned := saved.get("untuned")):
-            other = [untuned[key]["value"] for key in keys]
-            words = "Each label has its own threshold", "at 0.5 they would be"
-        else:
-            other = [self.value(self.selected, f"{key}_tuned") for key in keys]
-            words = "Every label's threshold is 0.5", "with --thresholds f1 they would be"
-        if other[0] is None or "selection" not in self.results:
-            return None
-        return (
-            f"{words[0]}. On {self.split}, exact match is {percent(exact)} and macro F1 {number(f1)}; "
-            f"{words[1]} {percent(other[0])} and {number(other[1])}."
-        )
+        return any(map(self.gain, self.fitted))
 
     def about(self, split: str) -> Results:
         return self.results.get("splits", {}).get(split, {})
@@ -100,6 +92,10 @@ class Ranking:
         """The method minus `map`."""
         return None if name == "map" else self._of_split(name, "versus_map", split, {}).get(key)
 
+    def gain(self, name: str) -> Results | None:
+        """How the method differs from `map` in what it is ranked by."""
+        return self.ranked_by and self.difference(name, self.ranked_by.key)
+
     def value(self, name: str, key: str, split: str | None = None) -> float | None:
         return (self.estimate(name, key, split) or {}).get("value")
 
@@ -107,15 +103,17 @@ class Ranking:
         return self._of_split(name, "changed", split, None)
 
     def names(self, split: str | None = None) -> list[str]:
-        """The methods scored on a split, lowest NLL first."""
-        nlls = {name: self.value(name, "nll", split) for name in self.fitted}
+        """The methods scored on a split, in order."""
+        if self.ranked_by is None:
+            return list(self.fitted)
+        values = {name: self.value(name, self.ranked_by.key, split) for name in self.fitted}
         return sorted(
-            (name for name, nll in nlls.items() if nll is not None), key=lambda name: nlls[name] or 0
+            (name for name in values if values[name] is not None), key=lambda name: values[name] or 0
         )
 
     def metrics(self, split: str | None = None) -> list[Metric]:
         """What was measured on a split: NLL, a measure of accuracy, one of calibration, then the rest."""
-        return [m for m in _METRICS if any(self.estimate(name, m.key, split) for name in self.fitted)]
+        return [m for m in self.shown if any(self.estimate(name, m.key, split) for name in self.fitted)]
 
     def unfitted(self, status: str) -> dict[str, list[str]]:
         """The names of the skipped or failed methods, for each reason."""
@@ -130,34 +128,68 @@ class Ranking:
         found = {name: method.get("diagnostics") or {} for name, method in self.fitted.items()}
         return {name: diagnostics for name, diagnostics in found.items() if diagnostics.get(key) is not None}
 
+    def cells(self, name: str) -> dict[str, Cell]:
+        """A method's line in the brief table, by heading."""
+        return {metric.title: metric.style(self.value(name, metric.key)) for metric in self.shown}
+
+    def ranked_cells(self, name: str, style: Callable[[float | None], str] = signed) -> dict[str, Cell]:
+        """What the methods are ranked by, its interval, and the `gain` in that `style`."""
+        assert self.ranked_by is not None
+        key, gain = self.ranked_by.key, self.gain(name)
+        cells: dict[str, Cell] = {
+            self.ranked_by.title: number(self.value(name, key)),
+            "95% interval": interval(self.estimate(name, key)).replace(" to ", ", "),
+        }
+        if self.has_differences:
+            cells[VERSUS] = style(gain["value"]) if gain else MISSING, direction(gain)
+        return cells
+
+    @property
+    def chosen_on_val(self) -> bool:
+        return "selection" in self.results
+
+    @property
+    def caption(self) -> str:
+        """What the brief table was measured on."""
+        better = f"; lower {self.ranked_by.title} is better" if self.ranked_by else ""
+        return f"On {self.split}{better}."
+
+    def remarks(self) -> Iterator[tuple[str, str]]:
+        """(label, text), under the brief table."""
+        for status in ("skipped", "failed"):
+            for reason, names in self.unfitted(status).items():
+                yield status.capitalize(), f"{', '.join(names)}: {reason}"
+
+    def row(self, name: str) -> dict[str, Any]:
+        """A method's scores in the DataFrame: those that are shown, and then the rest."""
+        row: dict[str, Any] = {}
+        for key in (*(metric.key for metric in self.metrics()), *self._of_split(name, "metrics", None, {})):
+            row |= (
+                ends(key, self.estimate(name, key))
+                if key in self.with_intervals
+                else {key: self.value(name, key)}
+            )
+        return row
+
+    def table(self) -> pd.DataFrame:
+        """A row for each method. Those not scored come last."""
+        facts = ("fit_seconds", "predict_seconds", "passes", "status", "reason")
+        rows = {
+            name: {"selected": name == self.selected, **self.row(name)}
+            | {key: self.methods[name].get(key) for key in facts}
+            for name in dict.fromkeys([*self.names(), *self.methods])
+        }
+        frame = pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
+        words = ("selected", "status", "reason", "source")
+        return frame.astype(
+            {c: "Int64" if c in ("changed", "passes") else float for c in frame if c not in words}
+        )
+
     def _of_split(self, name: str, part: str, split: str | None, default: Any) -> Any:
         return (self.fitted.get(name, {}).get(part) or {}).get(split or self.split, default)
 
 
-def table(results: Results) -> pd.DataFrame:
-    """A row for each method, ranked by NLL on test. Those not scored come last."""
-    ranking = Ranking(results)
-    metrics, rows = ranking.metrics(), {}
-    for name in dict.fromkeys([*ranking.names(), *ranking.methods]):
-        method = ranking.methods[name]
-        row: dict[str, Any] = {"selected": name == ranking.selected}
-        for column, estimate in (
-            ("nll", ranking.estimate(name, "nll")),
-            ("nll_versus_map", ranking.difference(name, "nll")),
-        ):
-            for suffix, end in (("", "value"), ("_low", "low"), ("_high", "high")):
-                row[column + suffix] = (estimate or {}).get(end)
-        rows[name] = {
-            **row,
-            **{metric.key: ranking.value(name, metric.key) for metric in metrics},
-            "changed": ranking.changed(name),
-            **{
-                key: method.get(key)
-                for key in ("fit_seconds", "predict_seconds", "passes", "status", "reason")
-            },
-        }
-    frame = pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
-    words = ("selected", "status", "reason")
-    return frame.astype(
-        {c: "Int64" if c in ("changed", "passes") else float for c in frame if c not in words}
-    )
+def ends(column: str, estimate: Results | None) -> dict[str, float | None]:
+    """An estimate as three columns."""
+    suffixes = {"": "value", "_low": "low", "_high": "high"}
+    return {column + suffix: (estimate or {}).get(end) for suffix, end in suffixes.items()}

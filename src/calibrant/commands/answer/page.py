@@ -1,31 +1,53 @@
-"""The page, table and summary of `answer`. Scores are ranked by AURC."""
+"""The page and ranking of `answer`. Scores are ranked by AURC."""
 
 from collections.abc import Iterator
+from typing import Any
 
-import pandas as pd
 from matplotlib.axes import Axes
-from rich.console import Group, RenderableType
-from rich.text import Text
 
-from calibrant.report import decision_plots, method_plots, terminal
+from calibrant.decisions.abstention.page import AbstentionSection, risk_coverage
+from calibrant.report import method_plots
 from calibrant.report.figures import BASELINE, draw_estimates, in_percent, row_axes
 from calibrant.report.formats import MISSING, Results, interval, number, percent, target
-from calibrant.report.page import TEMPLATES, Headline, Page
-from calibrant.report.ranking import Ranking
+from calibrant.report.page import Headline, Page
+from calibrant.report.ranking import Cell, Metric, Ranking
 
 
 def change(share: float | None) -> str:
     return MISSING if share is None else f"{share:+.1%}"
 
 
-def ranked(ranking: Ranking) -> list[str]:
-    """Lowest test AURC first."""
-    return sorted(ranking.fitted, key=lambda name: ranking.value(name, "aurc") or 0)
+class ScoreRanking(Ranking):
+    ranked_by = Metric("aurc", "AURC")
+    shown = (ranked_by, Metric("coverage_at_90", "At 90%", percent), Metric("ece", "ECE"))
+    with_intervals = ("aurc", "aurc_change")
+    chosen_on_val = True
+
+    def gain(self, name: str) -> Results | None:
+        return None if name == "map" else self.estimate(name, "aurc_change")
+
+    def cells(self, name: str) -> dict[str, Cell]:
+        return (
+            self.ranked_cells(name, change)
+            | super().cells(name)
+            | {"Passes": str(self.methods[name]["passes"])}
+        )
+
+    def remarks(self) -> Iterator[tuple[str, str]]:
+        yield "At 90%", "The share of questions that could be answered at 90% accuracy."
+        yield from super().remarks()
+        yield from AbstentionSection(self).remarks("the questions")
+
+    def row(self, name: str) -> dict[str, Any]:
+        return {"val_aurc": self.value(name, "aurc", "val")} | super().row(name)
+
+
+RANKING = ScoreRanking
 
 
 def page(results: Results) -> Page:
-    ranking = Ranking(results)
-    context = {"ranking": ranking, "names": ranked(ranking), "change": change}
+    ranking = ScoreRanking(results)
+    context = {"ranking": ranking, "change": change}
     return Page(
         "commands/answer/page.html",
         "When to trust this model's answers",
@@ -71,12 +93,12 @@ def _headlines(ranking: Ranking) -> list[Headline]:
 def _figures(ranking: Ranking) -> Iterator[tuple[str, Axes]]:
     results = ranking.results
     curves = {name: results["risk_coverage"][name] for name in ranking.pair}
-    risk = decision_plots.risk_coverage(Ranking({**results, "risk_coverage": curves}))
+    risk = risk_coverage(Ranking({**results, "risk_coverage": curves}))
     risk.set_xlabel("Questions answered, most confident first")
     yield "risk-coverage", risk
     as_classifier = Ranking({**results, "task": "multiclass"})  # whose diagram is also of being right
     yield "reliability", method_plots.reliability(as_classifier, results["reliability"]["test"], ranking.pair)
-    if names := [name for name in ranked(ranking) if name != "map"]:
+    if names := [name for name in ranking.names() if name != "map"]:
         for split in ("val", "test"):
             axes = row_axes(names, "Change in AURC from map (left is better)")
             axes.axvline(0, color=BASELINE, linewidth=1, zorder=1)
@@ -84,52 +106,3 @@ def _figures(ranking: Ranking) -> Iterator[tuple[str, Axes]]:
             draw_estimates(axes, estimates, [method_plots.colour(ranking, name) for name in names])
             in_percent(axes.xaxis)
             yield f"ranking-{split}", axes
-
-
-def table(results: Results) -> pd.DataFrame:
-    """A row for each score, with its metrics on test."""
-    ranking, rows = Ranking(results), {}
-    for name in ranked(ranking):
-        method = ranking.methods[name]
-        row = rows[name] = {"val_aurc": ranking.value(name, "aurc", "val")}
-        for key, estimate in method["metrics"]["test"].items():
-            row[key] = estimate["value"]
-            if key.startswith("aurc"):
-                row |= {f"{key}_{end}": estimate[end] for end in ("low", "high")}
-        row |= {key: method[key] for key in ("fit_seconds", "predict_seconds", "passes")}
-    frame = pd.DataFrame.from_dict(rows, orient="index").astype(float).astype({"passes": "Int64"})
-    frame.insert(0, "selected", frame.index == ranking.selected)
-    return frame.rename_axis("method")
-
-
-def notebook_html(results: Results) -> str:
-    ranking = Ranking(results)
-    template = TEMPLATES.get_template("commands/answer/notebook.html")
-    return template.render(results=results, ranking=ranking, names=ranked(ranking), change=change)
-
-
-def summary(results: Results) -> RenderableType:
-    ranking = Ranking(results)
-    titles = "AURC", "95% interval", terminal.VERSUS, "At 90%", "ECE", "Passes"
-    scores = terminal.MethodTable(ranking.selected, titles)
-    for name in ranked(ranking):
-        gain = None if name == "map" else ranking.estimate(name, "aurc_change")
-        scores.add_method(
-            name,
-            number(ranking.value(name, "aurc")),
-            interval(ranking.estimate(name, "aurc")).replace(" to ", ", "),
-            terminal.marked(change(gain["value"]) if gain else MISSING, gain),
-            percent(ranking.value(name, "coverage_at_90")),
-            number(ranking.value(name, "ece")),
-            str(ranking.methods[name]["passes"]),
-        )
-    key = (
-        "On test; lower AURC is better.  > selected on val  * more than noise\n"
-        "At 90%: the share of questions that could be answered at 90% accuracy.\n"
-    )
-    remarks = []
-    if rule := results.get("abstention"):
-        answered, right = percent(rule["answered"]), percent(rule["accuracy"])
-        outcome = f" On test it answered {answered} of the questions, {right} of them correctly."
-        remarks.append(("Abstain", rule["statement"] + outcome * (rule["accuracy"] is not None)))
-    return Group(scores, Text(key, "dim"), terminal.closing(results, remarks))

@@ -1,12 +1,11 @@
-"""The page, terminal summary and table of `distill`."""
+"""The page and ranking of `distill`."""
 
-import pandas as pd
+from collections.abc import Iterator
+from typing import Any
+
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from rich.console import Group, RenderableType
-from rich.text import Text
 
-from calibrant.report import terminal
 from calibrant.report.figures import (
     BASELINE,
     GUIDE,
@@ -19,8 +18,8 @@ from calibrant.report.figures import (
     row_axes,
 )
 from calibrant.report.formats import Results, count, model_name, percent
-from calibrant.report.page import TEMPLATES, Headline, Page
-from calibrant.report.ranking import Metric
+from calibrant.report.page import Headline, Page
+from calibrant.report.ranking import Cell, Metric, Ranking
 from calibrant.report.training import settings_of
 
 _RECALL = "recall_at_90_precision"
@@ -34,8 +33,35 @@ _METRICS = (
 _COLOURS = {"student": SELECTED, "ensemble": BASELINE}
 
 
+class ModelRanking(Ranking):
+    """The student, the ensemble and every teacher."""
+
+    ranked_by = None
+    shown = _METRICS
+
+    def speed(self, name: str) -> float:
+        """Rows a second."""
+        return self.results["rows"]["test"] / self.methods[name]["predict_seconds"]
+
+    def cells(self, name: str) -> dict[str, Cell]:
+        short = {"Accuracy": "Acc.", "Recall at 90% precision": "Recall at 90%"}
+        cells = {short.get(title, title): cell for title, cell in super().cells(name).items()}
+        return cells | {"Rows/s": count(self.speed(name))}
+
+    def remarks(self) -> Iterator[tuple[str, str]]:
+        return ((name, model_name(one["source"])) for name, one in self.methods.items() if one["source"])
+
+    def row(self, name: str) -> dict[str, Any]:
+        scores = {metric.key: self.value(name, metric.key) for metric in self.shown}
+        return scores | {"rows_per_second": self.speed(name), "source": self.methods[name]["source"]}
+
+
+RANKING = ModelRanking
+
+
 def page(results: Results) -> Page:
-    run, speeds = results["runs"][0], _speeds(results)
+    run, ranking = results["runs"][0], ModelRanking(results)
+    speeds = {name: ranking.speed(name) for name in ranking.names()}
     headlines = [
         Headline(
             percent(results["relative_accuracy"]),
@@ -43,9 +69,9 @@ def page(results: Results) -> Page:
             f"On {count(results['rows']['test'])} test rows.",
         ),
         Headline(
-            percent(_estimate(results, "student", _RECALL)["value"]),
+            percent(ranking.value("student", _RECALL)),
             "recall at 90% precision",
-            f"The ensemble has {percent(_estimate(results, 'ensemble', _RECALL)['value'])}.",
+            f"The ensemble has {percent(ranking.value('ensemble', _RECALL))}.",
         ),
         Headline(
             f"{speeds['student'] / speeds['ensemble']:.1f}×",
@@ -55,8 +81,8 @@ def page(results: Results) -> Page:
         Headline(count(run["parameters"]), "parameters in the student"),
     ]
     figures = {
-        "accuracy": _each_model(results, _METRICS[0]),
-        "recall": _each_model(results, _METRICS[1]),
+        "accuracy": _each_model(ranking, _METRICS[0]),
+        "recall": _each_model(ranking, _METRICS[1]),
         "speed": _speed(speeds),
         "learning": _learning(run),
     }
@@ -64,46 +90,11 @@ def page(results: Results) -> Page:
     return Page("commands/distill/page.html", "Distillation", headlines, figures, context)
 
 
-def table(results: Results) -> pd.DataFrame:
-    """A row each for the student, the ensemble and every teacher, with its scores on test."""
-    speeds = _speeds(results)
-    rows = {
-        name: {metric.key: _estimate(results, name, metric.key)["value"] for metric in _METRICS}
-        | {"rows_per_second": speeds[name], "passes": method["passes"], "source": method["source"]}
-        for name, method in results["methods"].items()
-    }
-    return pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
-
-
-def summary(results: Results) -> RenderableType:
-    titles = ["Acc.", "Recall at 90%", *(metric.title for metric in _METRICS[2:]), "Rows/s"]
-    rows, speeds = terminal.MethodTable(results["selected"], titles), _speeds(results)
-    for name in results["methods"]:
-        cells = (metric.style(_estimate(results, name, metric.key)["value"]) for metric in _METRICS)
-        rows.add_method(name, *cells, count(speeds[name]))
-    sources = [(name, model_name(one["source"])) for name, one in results["methods"].items() if one["source"]]
-    return Group(rows, Text("On test.  > the predictor", "dim"), Text(), terminal.closing(results, sources))
-
-
-def notebook_html(results: Results) -> str:
-    template = TEMPLATES.get_template("commands/distill/notebook.html")
-    return template.render(results=results, metrics=_METRICS, speeds=_speeds(results))
-
-
-def _estimate(results: Results, name: str, key: str) -> Results:
-    return results["methods"][name]["metrics"]["test"][key]
-
-
-def _speeds(results: Results) -> dict[str, float]:
-    """Rows a second."""
-    return {name: results["rows"]["test"] / m["predict_seconds"] for name, m in results["methods"].items()}
-
-
-def _each_model(results: Results, metric: Metric) -> Axes:
-    names = list(results["methods"])
+def _each_model(ranking: Ranking, metric: Metric) -> Axes:
+    names = ranking.names()
     axes = row_axes(names, f"{metric.title}, on test", least_height=2.4)
     colours = [_COLOURS.get(name, OTHER) for name in names]
-    draw_estimates(axes, [_estimate(results, name, metric.key) for name in names], colours)
+    draw_estimates(axes, [ranking.estimate(name, metric.key) for name in names], colours)
     axes.set_xlim(right=min(axes.get_xlim()[1], 1.005))
     in_percent(axes.xaxis)
     return axes

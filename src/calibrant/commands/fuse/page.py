@@ -1,37 +1,54 @@
-"""The page, table and summary of `fuse`."""
+"""The page and ranking of `fuse`."""
 
 from collections.abc import Iterator
 
-import pandas as pd
 from matplotlib.axes import Axes
-from rich.console import Group, RenderableType
-from rich.text import Text
 
-from calibrant.report import method_plots, terminal
+from calibrant.report import method_plots
 from calibrant.report.figures import BASELINE, OTHER, SELECTED, draw_estimates, in_percent, new_axes, row_axes
 from calibrant.report.formats import Results, count, interval, percent
-from calibrant.report.page import TEMPLATES, Headline, Page
-from calibrant.report.ranking import Metric, Ranking
+from calibrant.report.page import Headline, Page
+from calibrant.report.ranking import Cell, Metric, Ranking
 
 _FUSED = "multi-fidelity"
-_METRICS = (
-    Metric("accuracy", "Accuracy", percent),
-    Metric("auroc", "AUROC"),
-    Metric("nll", "NLL"),
-    Metric("ece", "ECE"),
-)
 
 
-def _context(ranking: Ranking) -> dict[str, object]:
-    where = "on test" if ranking.split == "test" else "in cross-validation on the gold rows"
-    return {"ranking": ranking, "metrics": _METRICS, "where": where}
+class ClassifierRanking(Ranking):
+    ranked_by = None
+    shown = (
+        Metric("accuracy", "Accuracy", percent),
+        Metric("auroc", "AUROC"),
+        Metric("nll", "NLL"),
+        Metric("ece", "ECE"),
+    )
+    with_intervals = ("auroc", "nll")
+
+    @property
+    def where(self) -> str:
+        return "on test" if self.split == "test" else "in cross-validation on the gold rows"
+
+    @property
+    def caption(self) -> str:
+        return f"Scored {self.where}."
+
+    def cells(self, name: str) -> dict[str, Cell]:
+        return super().cells(name) | {"NLL's 95% interval": interval(self.estimate(name, "nll"))}
+
+    def remarks(self) -> Iterator[tuple[str, str]]:
+        yield from super().remarks()
+        yield "Trust", self.results["trust"]["statement"]
+        yield "Budget", self.results["plan"]["statement"]
+        if first := ", ".join(str(row["row"]) for row in self.results["label_next"][:10]):
+            yield "Next", f"Give gold labels to these rows of the cheap file: {first}."
+
+
+RANKING = ClassifierRanking
 
 
 def page(results: Results) -> Page:
-    ranking = Ranking(results)
-    title = "What the cheap labels are worth"
+    ranking, title = ClassifierRanking(results), "What the cheap labels are worth"
     return Page(
-        "commands/fuse/page.html", title, _headlines(ranking), dict(_figures(ranking)), _context(ranking)
+        "commands/fuse/page.html", title, _headlines(ranking), dict(_figures(ranking)), {"ranking": ranking}
     )
 
 
@@ -80,41 +97,3 @@ def _figures(ranking: Ranking) -> Iterator[tuple[str, Axes]]:
     axes.set(xlim=(-0.03, 1.03), ylim=(0, max(115 * plan["best"]["gain"], 0.1)))
     in_percent(axes.xaxis)
     yield "budget", axes
-
-
-def table(results: Results) -> pd.DataFrame:
-    """A row for each method, with its metrics on test, or in cross-validation."""
-    ranking = Ranking(results)
-    rows: dict[str, dict[str, float | None]] = {}
-    for name, method in ranking.methods.items():
-        row = rows[name] = {}
-        for key in dict.fromkeys([*(metric.key for metric in _METRICS), *method["metrics"][ranking.split]]):
-            estimate = method["metrics"][ranking.split][key]
-            row[key] = estimate["value"]
-            if key in ("auroc", "nll"):
-                row |= {f"{key}_{end}": estimate[end] for end in ("low", "high")}
-        row |= {key: method[key] for key in ("fit_seconds", "predict_seconds")}
-    frame = pd.DataFrame.from_dict(rows, orient="index").astype(float)
-    frame.insert(0, "selected", frame.index == ranking.selected)
-    return frame.rename_axis("method")
-
-
-def notebook_html(results: Results) -> str:
-    return TEMPLATES.get_template("commands/fuse/notebook.html").render(
-        results=results, **_context(Ranking(results))
-    )
-
-
-def summary(results: Results) -> RenderableType:
-    ranking = Ranking(results)
-    scores = terminal.MethodTable(
-        ranking.selected, [*(metric.title for metric in _METRICS), "NLL's 95% interval"]
-    )
-    for name in ranking.methods:
-        values = (metric.style(ranking.value(name, metric.key)) for metric in _METRICS)
-        scores.add_method(name, *values, interval(ranking.estimate(name, "nll")))
-    remarks = [("Trust", results["trust"]["statement"]), ("Budget", results["plan"]["statement"])]
-    if first := ", ".join(str(row["row"]) for row in results["label_next"][:10]):
-        remarks.append(("Next", f"Give gold labels to these rows of the cheap file: {first}."))
-    key = Text(f"Scored {_context(ranking)['where']}.  > the predictor\n", "dim")
-    return Group(scores, key, terminal.closing(results, remarks))

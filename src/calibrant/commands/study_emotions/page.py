@@ -13,14 +13,17 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from calibrant.report import comparison, terminal
+from calibrant.report import terminal
 from calibrant.report.figures import BASELINE, INK, OTHER, PALETTE, SELECTED, legend
 from calibrant.report.formats import Results, number
 from calibrant.report.page import Page
+from calibrant.scoring import page as comparison
 
 _METRICS = {"accuracy_tuned": "Accuracy", "nll": "NLL", "brier": "Brier", "ece_25": "ECE"}
 _STUDIED = ("map", "temperature", "laplace", "mc-dropout", "sghmc")
 _SPLITS = {"test": "GoEmotions test", "emoint": "EmoInt (shifted)"}
+
+RANKING = comparison.RANKING
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,7 @@ def summary(results: Results) -> RenderableType:
             values = (number((row.estimate(*column) or {}).get("value")) for column in columns)
             grid.add_row(row.name, *values, f"{row.entry['relative_time']:.2f}×")
         parts += [Text(heading, "bold"), grid, Text()]
-    return Group(*parts, terminal.summary(results))
+    return Group(*parts, terminal.summary(RANKING(results)))
 
 
 def page(results: Results) -> Page:

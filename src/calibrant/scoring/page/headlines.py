@@ -1,22 +1,23 @@
 """The few figures that a reader with no background needs, in plain words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
-from calibrant.report.formats import count, direction, interval, number, percent, signed, target
+from calibrant.decisions.section import Section
+from calibrant.report.formats import count, direction, interval, number, percent, signed
 from calibrant.report.page import Headline
 from calibrant.report.ranking import Ranking
 
 
-def headlines(ranking: Ranking) -> list[Headline]:
-    found = chain(_broken(ranking), _quality(ranking), _gain(ranking), _decisions(ranking), _cost(ranking))
+def headlines(ranking: Ranking, sections: Sequence[Section]) -> list[Headline]:
+    found = chain(
+        *(section.alarms() for section in sections),
+        _quality(ranking),
+        _gain(ranking),
+        *(section.headlines() for section in sorted(sections, key=lambda one: one.place != "top")),
+        _cost(ranking),
+    )
     return list(islice(found, 4))
-
-
-def _broken(ranking: Ranking) -> Iterator[Headline]:
-    if (rule := ranking.results.get("abstention")) and not rule["certified"]:
-        goal = f"the target of {target(rule['target'])} accuracy"
-        yield Headline("No promise", f"{goal} could not be certified", "every row abstains")
 
 
 def _quality(ranking: Ranking) -> Iterator[Headline]:
@@ -63,33 +64,6 @@ def _gain(ranking: Ranking) -> Iterator[Headline]:
         size = f"{percent(abs(change) / before)} {'more' if change > 0 else 'less'}"
     noise = "more than noise" if direction(difference) else "which may be noise"
     yield Headline(size, meaning, f"from {number(before)} to {number(after)}, {noise}")
-
-
-def _decisions(ranking: Ranking) -> Iterator[Headline]:
-    results = ranking.results
-    if drift := results.get("drift"):
-        meaning = f"in these {count(drift['rows'])} rows, against those the predictor was fitted on"
-        yield Headline(
-            "Drift" if drift["drifted"] else "No drift found", meaning, f"p = {drift['p_value']:.2g}"
-        )
-    if (rule := results.get("abstention")) and rule["certified"]:
-        goal = f"the target of {target(rule['target'])} accuracy"
-        right = "" if rule["accuracy"] is None else f"{percent(rule['accuracy'])} of those answers are right"
-        void = drift and drift["drifted"]
-        meaning = f"of rows are answered, {'but drift voids' if void else 'aiming at'} {goal}"
-        yield Headline(percent(rule["answered"]), meaning, right)
-    if (rule := results.get("sets")) and rule["certified"] and rule["coverage"] is not None:
-        holder = "conformal intervals" if rule["kind"] == "intervals" else "label sets"
-        meaning = f"of the true answers are inside the {holder}"
-        yield Headline(percent(rule["coverage"]), meaning, f"the target is {target(rule['target'])}")
-    if (rule := results.get("detector")) and rule["certified"]:
-        for name, detectors in results.get("ood", {}).items():
-            if (flagged := detectors.get("default", {}).get("flagged")) is not None:
-                detail = f"and {percent(rule['flagged'])} of test rows"
-                yield Headline(percent(flagged), f"of the rows of {name} are flagged as unfamiliar", detail)
-        if drift:
-            expected = f"about {target(rule['false_alarm'])} would be with no drift"
-            yield Headline(percent(rule["flagged"]), "of rows are flagged as unfamiliar", expected)
 
 
 def _cost(ranking: Ranking) -> Iterator[Headline]:

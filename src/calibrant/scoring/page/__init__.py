@@ -1,0 +1,80 @@
+"""The page of `compare` and of `evaluate`. A section appears only if the results hold its keys."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Any
+
+from matplotlib.axes import Axes
+
+from calibrant.decisions.section import sections
+from calibrant.report import method_plots
+from calibrant.report.figures import figure_name
+from calibrant.report.formats import Results, duration, number
+from calibrant.report.page import Page
+from calibrant.report.ranking import Cell, Ranking, ends
+from calibrant.scoring.page import adapter_plots
+from calibrant.scoring.page.headlines import headlines
+
+
+class MethodRanking(Ranking):
+    def cells(self, name: str) -> dict[str, Cell]:
+        cells = self.ranked_cells(name)
+        for metric in self.metrics()[1:3]:
+            title = {"accuracy": "Acc.", "coverage_90": "In 90%"}.get(metric.key, metric.title)
+            cells[title] = metric.style(self.value(name, metric.key))
+        if self.results.get("command") != "evaluate":
+            cells["Fit"] = duration(self.fitted[name].get("fit_seconds"))
+        return cells
+
+    def remarks(self) -> Iterator[tuple[str, str]]:
+        yield from super().remarks()
+        for split in self.shifts:
+            scores = ", ".join(f"{name} {number(self.value(name, 'nll', split))}" for name in self.pair)
+            yield (
+                "Shift",
+                f"{split}: NLL of {scores}, base rates {number(self.about(split).get('base_rate_nll'))}.",
+            )
+        for section in sections(self):
+            yield from section.remarks()
+
+    def row(self, name: str) -> dict[str, Any]:
+        nll = ends("nll", self.estimate(name, "nll")) | ends("nll_versus_map", self.difference(name, "nll"))
+        return nll | super().row(name) | {"changed": self.changed(name)}
+
+
+RANKING = MethodRanking
+
+
+def page(results: Results) -> Page:
+    ranking = MethodRanking(results)
+    title = "How far to trust this model" if results["command"] == "compare" else "The predictor on new rows"
+    rules = sections(ranking)
+    figures = dict(chain(_figures(ranking), *(section.figures() for section in rules)))
+    context = {"ranking": ranking, "sections": rules}
+    return Page("scoring/page/page.html", title, headlines(ranking, rules), figures, context)
+
+
+def _figures(ranking: Ranking) -> Iterator[tuple[str, Axes]]:
+    results, curves = ranking.results, ranking.results.get("reliability", {})
+    if "selection" in results and len(ranking.names()) > 1:
+        for split in ranking.splits:
+            if split not in ranking.shifts:
+                yield figure_name("ranking", split), method_plots.differences(ranking, split)
+        yield "cost-fit", method_plots.cost(ranking, "fit_seconds", "Seconds to fit")
+        yield (
+            "cost-predict",
+            method_plots.cost(ranking, "predict_seconds", "Seconds to predict the test rows"),
+        )
+    for name in curves.get(ranking.split, ()):
+        drawn = method_plots.reliability(ranking, curves[ranking.split], [name])
+        yield "reliability-before" if name == "map" else "reliability-after", drawn
+    for split in ranking.shifts:
+        yield figure_name("shift", split), method_plots.shift(ranking, split)
+        if curves.get(split):
+            drawn = method_plots.reliability(ranking, curves[split], list(curves[split]))
+            yield figure_name("reliability-shift", split), drawn
+    for name, diagnostics in ranking.diagnosed("members").items():
+        if isinstance(members := diagnostics["members"], list) and members:
+            yield figure_name("weights", name), method_plots.stack_weights(members)
+    for name, diagnostics in ranking.diagnosed("snr").items():
+        yield from adapter_plots.figures(name, diagnostics)
