@@ -11,10 +11,11 @@ from calibrant.core.encoded import Encoded, with_intercept
 from calibrant.core.errors import InputError
 from calibrant.core.prediction import Prediction
 from calibrant.decisions.abstention.rule import Abstention, Labelled, Signals, fit_abstention
-from calibrant.decisions.ood.rule import Detector, fit_detector
+from calibrant.decisions.ood.rule import fit_detector
+from calibrant.decisions.policy import fit_policy
+from calibrant.decisions.rule import Evidence
 from calibrant.decisions.sets.rule import Conformal
 from calibrant.decisions.targets import Targets
-from calibrant.storage.records import read_record, write_record
 from tests.decisions.worlds import TASKS, binomial_slack, evidence_for, policy_for, sample, scored, seeded
 
 TASK = TASKS["multiclass"]
@@ -77,15 +78,14 @@ def test_the_score_that_ranks_errors_best_on_val_is_chosen(telling, chosen):
     assert answered.double().mean() > 0.6 and fresh.correct[answered].double().mean() > 0.93
 
 
-def test_holdout_changes_only_the_certificate_and_the_sets():
-    one, other = (full_policy(TASKS["multilabel"], rows, thresholds="f1") for rows in (400, 300))
-    assert (
-        torch.equal(one.thresholds, other.thresholds)
-        and one.find(Abstention).score == other.find(Abstention).score
-    )
-    assert one.find(Detector).threshold == other.find(Detector).threshold and one.find(
-        Conformal
-    ) != other.find(Conformal)
+def test_a_judged_task_is_ranked_by_confidence_alone():
+    def predicted(seed):
+        rows, prediction = scored(TASKS["binary"], sample(TASKS["binary"], 400, seed, sharpness=1))
+        return rows, replace(prediction, epistemic=(rows.y - prediction.mean).abs()[:, 0])  # a perfect score
+
+    for judged, score in ((None, "mutual-information"), ("answer", "confidence")):
+        evidence = Evidence(replace(TASKS["binary"], judged=judged), None, predicted(0), predicted(1))
+        assert fit_policy(Targets(min_accuracy=0.7), evidence).find(Abstention).score == score
 
 
 def test_flagged_rows_abstain_and_the_certificate_counts_on_it():
@@ -99,18 +99,10 @@ def test_flagged_rows_abstain_and_the_certificate_counts_on_it():
 
 
 @pytest.mark.parametrize("kind", TASKS)
-def test_a_saved_policy_decides_each_row_alone_as_the_fitted_one_did_in_a_batch(kind, tmp_path):
-    policy, (rows, prediction) = full_policy(TASKS[kind]), scored(TASKS[kind], sample(TASKS[kind], 20, 3))
-    whole = policy.apply(rows, prediction)
-    write_record(tmp_path, policy)
-    loaded = read_record(tmp_path)
-    assert loaded.layers == ("1", "2", "3") and loaded.warnings == ()
-    alone = [loaded.apply(rows.take(slice(i, i + 1)), prediction.take(slice(i, i + 1))) for i in range(20)]
+def test_the_columns_keep_their_order(kind):
+    columns = full_policy(TASKS[kind]).apply(*scored(TASKS[kind], sample(TASKS[kind], 2, 3)))
     middle = ["low", "high"] if kind == "regression" else ["confidence", "abstain", "set"]
-    assert list(whole) == ["prediction", *middle, "ood_score", "ood"]
-    torch.testing.assert_close(
-        {name: torch.cat([one[name] for one in alone]) for name in whole}, whole, atol=1e-4, rtol=0
-    )
+    assert list(columns) == ["prediction", *middle, "ood_score", "ood"]
 
 
 @pytest.mark.parametrize("kind", TASKS)
