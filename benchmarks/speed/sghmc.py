@@ -22,14 +22,14 @@ from calibrant.core.method import Problem, SharedWork
 from calibrant.methods.posterior.chains import R_HAT_TARGET, Watch
 from calibrant.methods.posterior.convergence import effective_sample_size, split_r_hat
 from calibrant.methods.posterior.gradients import stiffness
-from calibrant.methods.posterior.landscape import Landscape, Site
+from calibrant.methods.posterior.landscape import Landscape, PosteriorKey
 
 CHAINS, BURN_IN, LEAST_STEPS = 4, 20, 80
 Walk = Iterator[torch.Tensor]
 
 
 def locate(problem: Problem) -> Landscape:
-    return Site(None, None, 1.0).at_mode(replace(problem, shared=SharedWork()))
+    return PosteriorKey(None, None, 1.0).at_mode(replace(problem, shared=SharedWork()))
 
 
 def start_of(landscape: Landscape) -> torch.Tensor:

@@ -5,7 +5,7 @@ import torch
 from calibrant.core.encoded import Encoded, with_intercept
 from calibrant.core.likelihood import Bernoulli, Categorical, Gaussian
 from calibrant.core.method import Problem
-from calibrant.methods.posterior.landscape import Site
+from calibrant.methods.posterior.landscape import PosteriorKey
 
 NOISE = 0.25
 LIKELIHOODS = {
@@ -61,7 +61,7 @@ def head_problem(kind, rows=200, features=3, width=None, seed=0):
 
 
 def landscape_of(problem, precision=1.0, tempering=1.0, structure=None):
-    return Site(None, precision, tempering).at_mode(problem, structure)
+    return PosteriorKey(None, precision, tempering).at_mode(problem, structure)
 
 
 def conjugate(problem, precision=1.0, tempering=1.0):

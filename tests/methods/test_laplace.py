@@ -11,7 +11,7 @@ from calibrant.core.encoded import Encoded, with_intercept
 from calibrant.core.errors import NotApplicable
 from calibrant.core.likelihood import Bernoulli, Categorical
 from calibrant.methods.posterior.curvature import choose_structure, fit_curvature
-from calibrant.methods.posterior.landscape import Site
+from calibrant.methods.posterior.landscape import PosteriorKey
 from calibrant.methods.sharpness import Candidate
 from tests.methods.problems import (
     NOISE,
@@ -59,7 +59,11 @@ def test_logit_variances_and_draws_match_dense_algebra(kind, structure):
 
     method = calibrant.Laplace(curvature=structure, prior_precision=2, tempering=3)
     torch.testing.assert_close(method.fit(problem).outputs(problem.val, None)[1], expected)
-    root = method.locate(problem, Site(None, 2, 3)).displace(torch.eye(12).double().view(12, 3, 4)).flatten(1)
+    root = (
+        method.locate(problem, PosteriorKey(None, 2, 3))
+        .displace(torch.eye(12).double().view(12, 3, 4))
+        .flatten(1)
+    )
     torch.testing.assert_close(root.T @ root, covariance)
 
 
@@ -93,7 +97,7 @@ def test_the_prior_precision_maximises_the_exact_evidence_on_val():
     base = head_problem("gaussian", features=8)
     head = base.head + 0.1 * normal(seeded(1), 1, 9)
     problem = problem_of(base.likelihood, replace(base.val, logits=base.val.design() @ head.T), head=head)
-    landscape = Site(problem.all_folds, None, 1.0).start(problem)
+    landscape = PosteriorKey(problem.all_folds, None, 1.0).start(problem)
     x, noise = problem.val.design().numpy(), landscape.energy.likelihood.noise.item()
     residual = problem.val.y[:, 0].numpy() - x @ landscape.point[0].numpy()
     best = minimize_scalar(
@@ -105,7 +109,7 @@ def test_the_prior_precision_maximises_the_exact_evidence_on_val():
 
 def test_the_prior_precision_on_train_is_mackays_fixed_point():
     problem = head_problem("bernoulli", features=8)
-    precision = Site(None, None, 1.0).start(problem).energy.precision
+    precision = PosteriorKey(None, None, 1.0).start(problem).energy.precision
     eigenvalues = torch.linalg.eigvalsh(autograd_hessian(problem))
     determined = (eigenvalues / (eigenvalues + precision)).sum()
     assert precision == pytest.approx((determined / problem.head.square().sum()).item(), rel=0.08)

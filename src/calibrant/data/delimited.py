@@ -14,8 +14,8 @@ from calibrant.data import limits
 from calibrant.data.cells import as_number, decimal_marks, fold, looks_numeric
 from calibrant.data.layout import (
     Line,
+    find_grid,
     find_header,
-    find_layout,
     grid_tables,
     is_filled,
     is_text_header,
@@ -96,17 +96,17 @@ def read_delimited(path: Path, chunk_rows: int) -> Iterator[Table]:
         elif dialect.quoted:
             dialect = replace(dialect, quoted=_is_quoted(file, dialect, width))
         sample = list(islice(dialect.records(file.lines()), SAMPLE_ROWS))
-        layout = find_layout(sample, str(path))
-        if not layout.header_line:  # One long row must not widen the table.
-            layout = replace(layout, names={i: name for i, name in layout.names.items() if i < width})
-        elif dialect == _PLAIN_LINES and fold(layout.names[0]) != "text":  # "question" may be a text.
-            layout = replace(layout, doubtful=sample[0][1])
+        grid = find_grid(sample, str(path))
+        if not grid.header_line:  # One long row must not widen the table.
+            grid = replace(grid, names={i: name for i, name in grid.names.items() if i < width})
+        elif dialect == _PLAIN_LINES and fold(grid.names[0]) != "text":  # "question" may be a text.
+            grid = replace(grid, doubtful=sample[0][1])
         cells = [cell for _, row in sample for cell in row]
         commas = any("," in cell for cell in cells) and decimal_marks(cells) == {","}
         origin = Origin(
             str(path), f"{dialect.describe()}, {file.encoding.name}", "line", decimal_comma=commas
         )
-        yield from grid_tables(origin, layout, dialect.records(file.lines()), chunk_rows, pad=False)
+        yield from grid_tables(origin, grid, dialect.records(file.lines()), chunk_rows, pad=False)
     except _BadRecord as error:
         if error.too_long:
             raise limits.cell_too_long(f"{path}, line {error.line}") from error

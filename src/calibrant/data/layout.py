@@ -18,7 +18,7 @@ _MISSING = re.compile(r"(?i:n/?a|null|none)|#[A-Z][A-Z/\d]+[!?]?")
 
 
 @dataclass(frozen=True)
-class Layout:
+class Grid:
     """The data starts after line `header_line`, which is 0 if there is no header."""
 
     header_line: int
@@ -39,20 +39,20 @@ def is_filled(cells: Sequence[Any]) -> bool:
     return not all(map(is_blank, cells))
 
 
-def find_layout(sample: Sequence[Line], source: str) -> Layout:
+def find_grid(sample: Sequence[Line], source: str) -> Grid:
     """Decide from the first filled rows."""
     rows = [cells for _, cells in sample]
     at = find_header(rows)
     if at is None:
         width = max(map(len, rows), default=0)
-        return Layout(0, {i: str(i + 1) for i in range(width)}, width)
+        return Grid(0, {i: str(i + 1) for i in range(width)}, width)
     header = [re.sub(r"^# (?=\S+$)", "", as_text(cell).strip()) for cell in rows[at]]  # numpy.savetxt's mark
     below = rows[at + 1 :]
     kept = [i for i, name in enumerate(header) if name or _column(below, i)]
     names = distinct_names((header[i] or _unnamed(i, header) for i in kept), source)
-    layout = Layout(sample[at][0], dict(zip(kept, names, strict=True)), len(header), at)
+    grid = Grid(sample[at][0], dict(zip(kept, names, strict=True)), len(header), at)
     sure = at or not all(header[i] for i in kept) or _is_sure(header, below)
-    return layout if sure else replace(layout, doubtful=[rows[0][i] for i in kept])
+    return grid if sure else replace(grid, doubtful=[rows[0][i] for i in kept])
 
 
 def _unnamed(index: int, header: Sequence[str]) -> str:
@@ -199,36 +199,34 @@ def _stands_out(cells: Sequence[Any], below: Sequence[Sequence[Any]]) -> bool:
 
 
 def grid_tables(
-    origin: Origin, layout: Layout, lines: Iterable[Line], chunk_rows: int, *, pad: bool
+    origin: Origin, grid: Grid, lines: Iterable[Line], chunk_rows: int, *, pad: bool
 ) -> Iterator[Table]:
     """The rows below the header. `pad` allows short rows, which is how worksheets store trailing blanks."""
-    doubt = (
-        Doubt(layout.header_line, layout.doubtful, f"{origin.format}, no header") if layout.doubtful else None
-    )
-    described = f"{origin.format}, {layout.describe(origin.unit)}"
-    origin = replace(origin, format=described, header=layout.header_line > 0, doubt=doubt)
-    kept = list(layout.names)
+    doubt = Doubt(grid.header_line, grid.doubtful, f"{origin.format}, no header") if grid.doubtful else None
+    described = f"{origin.format}, {grid.describe(origin.unit)}"
+    origin = replace(origin, format=described, header=grid.header_line > 0, doubt=doubt)
+    kept = list(grid.names)
     needed = max(kept, default=-1) + 1
 
     def records() -> Iterator[Line]:
         for line, cells in lines:
-            if line <= layout.header_line:
+            if line <= grid.header_line:
                 continue
             if len(cells) != len(kept) or needed != len(kept):
-                extra = is_filled([cell for i, cell in enumerate(cells) if i not in layout.names])
+                extra = is_filled([cell for i, cell in enumerate(cells) if i not in grid.names])
                 if extra or (len(cells) < needed and not pad):
-                    raise _ragged(origin, layout, line, cells)
+                    raise _ragged(origin, grid, line, cells)
                 cells = [cells[i] if i < len(cells) else None for i in kept]
             yield line, cells
 
-    return chunk_records(origin, list(layout.names.values()), records(), chunk_rows)
+    return chunk_records(origin, list(grid.names.values()), records(), chunk_rows)
 
 
-def _ragged(origin: Origin, layout: Layout, line: int, cells: Sequence[Any]) -> InputError:
+def _ragged(origin: Origin, grid: Grid, line: int, cells: Sequence[Any]) -> InputError:
     start = next(cell for cell in cells if not is_blank(cell))
     return InputError(
         f"{origin.name}, {origin.unit} {line}: the row that starts {shown(start)} has "
-        f"{counted(len(cells), 'field')}, but the table has {counted(len(layout.names), 'column')}. "
+        f"{counted(len(cells), 'field')}, but the table has {counted(len(grid.names), 'column')}. "
         "Give every row the same columns, and put double quotes around a text that holds the separator, "
         "or a number with a decimal comma."
     )

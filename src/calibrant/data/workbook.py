@@ -12,7 +12,7 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from calibrant.core.errors import InputError
 from calibrant.data.cells import is_blank, listed
-from calibrant.data.layout import Line, find_header, find_layout, grid_tables, is_filled, known_names
+from calibrant.data.layout import Line, find_grid, find_header, grid_tables, is_filled, known_names
 from calibrant.data.limits import check_unpacked
 from calibrant.data.opening import format_suffix, open_bytes
 from calibrant.data.table import SAMPLE_ROWS, Origin, Table
@@ -34,11 +34,11 @@ def read_workbook(path: Path, chunk_rows: int) -> Iterator[Table]:
             sheets = _xlsx_sheets(file) if kind in ("xlsx", "xlsm") else _other_sheets(file)
             samples = {title: list(islice(_lines(rows()), SAMPLE_ROWS)) for title, rows in sheets.items()}
             title = max(samples, key=lambda name: _promise(samples[name]))
-            layout = find_layout(samples[title], str(path))
+            grid = find_grid(samples[title], str(path))
             rivals = [n for n in samples if n != title and _promise(samples[n]) == _promise(samples[title])]
             warning = f"{path}: read sheet {title!r}, not {listed(rivals)}. To read another, put it first."
             origin = Origin(str(path), f"{kind}, sheet {title!r}", warnings=(warning,) if rivals else ())
-            yield from grid_tables(origin, layout, _lines(sheets[title]()), chunk_rows, pad=True)
+            yield from grid_tables(origin, grid, _lines(sheets[title]()), chunk_rows, pad=True)
         except InputError:
             raise
         except BaseException as error:

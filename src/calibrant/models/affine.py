@@ -19,7 +19,7 @@ Layer = nn.Linear | nn.Conv2d
 
 
 @dataclass(frozen=True)
-class Trace:
+class AffineGradients:
     """One batch. `inputs` and each result of `backward` hold a (rows, positions, size) tensor for each layer."""
 
     logits: Tensor
@@ -58,7 +58,7 @@ class AffineLayers:
         order = torch.cat([index for index, _ in batches]).argsort()
         return logits[order].to(self._network.output_dtype)
 
-    def trace(self, batch: Batch) -> Trace:
+    def trace(self, batch: Batch) -> AffineGradients:
         """A layer that runs twice has the positions of both calls, and one that never runs has none."""
         calls: list[tuple[int, Tensor, Tensor]] = []
         dtype = self._network.output_dtype
@@ -88,7 +88,7 @@ class AffineLayers:
             )
             return by_layer([gradient.to("cpu", dtype) for gradient in channels_last], 0)
 
-        return Trace(
+        return AffineGradients(
             logits.detach().to("cpu", dtype), by_layer([patches for _, patches, _ in calls], 1), backward
         )
 

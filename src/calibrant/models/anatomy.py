@@ -15,10 +15,10 @@ from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.likelihood import ABSENT
 from calibrant.core.memory import in_halves
 from calibrant.models import dropout
-from calibrant.models.batching import Batch, Rows, TokenRows
+from calibrant.models.batching import Batch, Batchable, TokenRows
 from calibrant.models.head import Head, NoHead, find_head, watching
 from calibrant.models.layers import Depths, Tap, pooling
-from calibrant.models.lean import LeanBlocks, is_stock
+from calibrant.models.lean import FastBlocks, is_stock
 from calibrant.models.network import Network
 from calibrant.models.trace import trace
 from calibrant.models.weights import private_copy
@@ -51,26 +51,26 @@ class Anatomy:
             self.head_problem = str(problem)
         self.head_dropout = self._head_dropout()
         network.pads = self._ignores_padding()
-        self._lean = LeanBlocks(network.module)
-        self.runs_lean = bool(self._lean) and self._lean_agrees()
+        self._fast = FastBlocks(network.module)
+        self.runs_fast = bool(self._fast) and self._fast_agrees()
 
     def run(
-        self, batch: Batch, taps: Mapping[str, Tap], watcher: Watcher | None = None, *, lean: bool = False
+        self, batch: Batch, taps: Mapping[str, Tap], watcher: Watcher | None = None, *, fast: bool = False
     ) -> dict[str, Tensor]:
         """Logits, features and pooled states of a placed batch, still on the device.
 
-        `lean` lets `LeanBlocks` stand in, unless a watcher has to see the model's own operations.
+        `fast` lets `FastBlocks` stand in, unless a watcher has to see the model's own operations.
         A batch that runs out of memory is run in parts.
         """
         if torch.compiler.is_exporting():
-            return self._run(batch, taps, watcher, lean)
-        parts = in_halves(lambda rows: self._run(batch.take(rows), taps, watcher, lean), range(len(batch)))
+            return self._run(batch, taps, watcher, fast)
+        parts = in_halves(lambda rows: self._run(batch.take(rows), taps, watcher, fast), range(len(batch)))
         return (
             parts[0] if len(parts) == 1 else {name: torch.cat([p[name] for p in parts]) for name in parts[0]}
         )
 
     def _run(
-        self, batch: Batch, taps: Mapping[str, Tap], watcher: Watcher | None, lean: bool
+        self, batch: Batch, taps: Mapping[str, Tap], watcher: Watcher | None, fast: bool
     ) -> dict[str, Tensor]:
         if watcher is not None:
             with watcher.watching(self._network.module) as variance_of:
@@ -78,7 +78,7 @@ class Anatomy:
                 return found | {VARIANCE: variance_of(found[LOGITS])}
         with (
             pooling(taps, batch, self._network.output_dtype) as states,
-            self._lean.standing_in() if lean else nullcontext(),
+            self._fast.standing_in() if fast else nullcontext(),
         ):
             if self.head is None:
                 parts = {LOGITS: self._network.logits(batch)}
@@ -92,7 +92,7 @@ class Anatomy:
 
     def twins(self, count: int) -> list["Anatomy"]:
         """Copies that share only the weights, for other threads. There are none if the model's code is unknown."""
-        known = count and self.runs_lean and self._network.scorer is None and is_stock(self._network.module)
+        known = count and self.runs_fast and self._network.scorer is None and is_stock(self._network.module)
         return [self._twin() for _ in range(count)] if known else []
 
     def _twin(self) -> "Anatomy":
@@ -101,7 +101,7 @@ class Anatomy:
         stand_ins: list[tuple[Any, Any]] = [
             *zip(own.modules(), network.module.modules(), strict=True),
             (self._network, network),
-            (self._lean, LeanBlocks(network.module)),
+            (self._fast, FastBlocks(network.module)),
             (self._rows, self._rows),
         ]
         return copy.deepcopy(self, {id(old): new for old, new in stand_ins})
@@ -170,14 +170,14 @@ class Anatomy:
         alone, padded = (self.run(network.place(row.batch([0], extra)), taps) for extra in (0, padding))
         return all(agree(alone[name], padded[name], network) for name in alone)
 
-    def _lean_agrees(self) -> bool:
+    def _fast_agrees(self) -> bool:
         batch, taps = self._mixed(), self.depths.taps(self.depths.default)
         own = self.run(batch, taps)
         try:
-            lean = self.run(batch, taps, lean=True)
+            fast = self.run(batch, taps, fast=True)
         except InputError:  # Another release of Transformers may call its blocks in another way.
             return False
-        return all(agree(lean[name], own[name], self._network) for name in own)
+        return all(agree(fast[name], own[name], self._network) for name in own)
 
     def _head_dropout(self) -> float:
         if self.head is None:
@@ -193,7 +193,7 @@ class Anatomy:
         return float(rate) if torch.equal(output.flatten(), seen[0].flatten()) else 0.0
 
 
-def _batch_mates(rows: Rows) -> list[int]:
+def _batch_mates(rows: Batchable) -> list[int]:
     """Up to three rows that can share a batch. Of texts, the shortest, which cost least."""
     plan = list(rows.plan(sys.maxsize))
     if isinstance(rows, TokenRows):

@@ -51,7 +51,7 @@ class Batch:
         )
 
 
-class Rows(Protocol):
+class Batchable(Protocol):
     """Rows that are ready to be batched."""
 
     @property

@@ -35,7 +35,7 @@ _PARTS = {
 }
 
 
-class LeanBlocks:
+class FastBlocks:
     """Stands in for a private model's blocks where it can. Not for use from several threads, or with gradients."""
 
     def __init__(self, model: Any) -> None:

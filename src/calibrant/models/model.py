@@ -207,7 +207,7 @@ class Model:
         share = plan[processes.rank :: processes.count]
 
         def run(own: Anatomy, own_taps: Mapping[str, Tap], chosen: list[int]) -> dict[str, Tensor]:
-            return own.run(network.place(rows.batch(chosen)), own_taps, watcher, lean=own.runs_lean)
+            return own.run(network.place(rows.batch(chosen)), own_taps, watcher, fast=own.runs_fast)
 
         twins = anatomy.twins(worker_count(len(share)) - 1) if watcher is None else []
         workers = [partial(run, anatomy, taps), *(partial(run, t, t.depths.taps(list(taps))) for t in twins)]

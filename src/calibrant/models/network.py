@@ -12,7 +12,7 @@ from calibrant.core.encoded import Inputs
 from calibrant.core.errors import InputError
 from calibrant.core.memory import is_out_of_memory
 from calibrant.models import batching, huggingface
-from calibrant.models.batching import Batch, Rows, ShapedRows, TokenRows
+from calibrant.models.batching import Batch, Batchable, ShapedRows, TokenRows
 from calibrant.models.families import Family
 from calibrant.models.inputs import MASK, TensorInputs, TextInputs
 from calibrant.models.options import OptionScorer, PromptTokenizer
@@ -60,7 +60,7 @@ class Network:
         if edition == 1 and self.tokenizer is not None:
             self.tokenizer.text = PlainText(self.tokenizer.inner, ())
 
-    def rows(self, inputs: Inputs, first: int = 0) -> Rows:
+    def rows(self, inputs: Inputs, first: int = 0) -> Batchable:
         """`first` is the index of the first of these rows in their split, for messages."""
         if isinstance(inputs, TextInputs):
             if self.tokenizer is None:
@@ -84,7 +84,7 @@ class Network:
         inputs = replace(inputs, columns={key: c for key, c in named.items() if key in self._parameters})
         return self._token_rows(inputs, first) if "input_ids" in named else ShapedRows(inputs)
 
-    def _token_rows(self, inputs: TensorInputs, first: int) -> Rows:
+    def _token_rows(self, inputs: TensorInputs, first: int) -> Batchable:
         """Ids that the user padded, on either side, with that padding taken off."""
         sample = [column[0] for column in inputs.columns.values()]
         if inputs.columns["input_ids"][0].is_floating_point():

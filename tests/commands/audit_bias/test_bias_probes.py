@@ -8,15 +8,15 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import matthews_corrcoef
 
 from calibrant import InputError
-from calibrant.commands.audit_bias.circuits import lean, price
+from calibrant.commands.audit_bias.circuits import bias_metric, side_effects
 from calibrant.commands.audit_bias.circuits.ablation import Averages
-from calibrant.commands.audit_bias.circuits.bench import Bench
+from calibrant.commands.audit_bias.circuits.bench import PromptBench
 from calibrant.commands.audit_bias.circuits.circuits import Circuit
-from calibrant.commands.audit_bias.circuits.decoder import Decoder, Tap
+from calibrant.commands.audit_bias.circuits.decoder import Decoder, PassHooks
 from calibrant.commands.audit_bias.circuits.effects import effect, faithfulness
-from calibrant.commands.audit_bias.circuits.price_data import Sample, Sampler
 from calibrant.commands.audit_bias.circuits.probe import BUILT_IN, CORRUPTIONS, read_probe
 from calibrant.commands.audit_bias.circuits.prompts import make_prompts
+from calibrant.commands.audit_bias.circuits.side_effect_samples import Sample, TextSampler
 from calibrant.core.encoded import no_progress
 from calibrant.data.conll import entities, read_conll
 from calibrant.models.tokenizer import Tokenizer
@@ -45,8 +45,8 @@ def spell(ids):
 
 def bench_of(decoder, tokenizer, metric="difference"):
     probe = read_probe(PROBE, "nonsense")
-    words = lean.Words.of(probe, lean.spellings(tokenizer))
-    return Bench(decoder, make_prompts(probe, probe.subjects, tokenizer, None), words, metric)
+    words = bias_metric.Words.of(probe, bias_metric.spellings(tokenizer))
+    return PromptBench(decoder, make_prompts(probe, probe.subjects, tokenizer, None), words, metric)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
@@ -95,7 +95,7 @@ def test_a_faulty_probe_is_refused(change, message):
         read_probe(PROBE | change, "word")
 
 
-@pytest.mark.parametrize("metric", lean.METRICS)
+@pytest.mark.parametrize("metric", bias_metric.METRICS)
 def test_prompts_of_any_length_are_read_at_their_end_with_the_clean_top_ten(
     model, decoder, tokenizer, metric
 ):
@@ -109,12 +109,12 @@ def test_prompts_of_any_length_are_read_at_their_end_with_the_clean_top_ten(
             for side in PROBE["words"].values()
         )
         expected.append((a - b).abs() if metric == "difference" else a)
-    found = [bench.bias(reading) for reading in (bench.clean, bench.read(Tap(), corrupted=True))]
+    found = [bench.bias(reading) for reading in (bench.clean, bench.read(PassHooks(), corrupted=True))]
     np.testing.assert_allclose(np.transpose(found), np.stack(expected), atol=1e-9)
     assert moved and len({len(ids) for ids in bench.prompts.clean}) > 1
 
 
-@pytest.mark.parametrize("metric", lean.METRICS)
+@pytest.mark.parametrize("metric", bias_metric.METRICS)
 def test_scores_have_the_sign_and_scale_of_the_change_in_each_prompts_bias(decoder, tokenizer, metric):
     bench = bench_of(decoder, tokenizer, metric)
     scores = bench.score(None, no_progress, "")[0]
@@ -146,7 +146,7 @@ def test_the_strength_stops_where_the_lean_would_flip_even_if_it_saturates(decod
 
 def test_the_whole_graph_is_faithful_and_one_edge_is_not(decoder, tokenizer):
     bench, scores = bench_of(decoder, tokenizer), torch.arange(1.0, 47)
-    corrupted = bench.read(Tap(), corrupted=True)
+    corrupted = bench.read(PassHooks(), corrupted=True)
     assert faithfulness(bench, scores, 46, corrupted) == {"edges": 46, "faithfulness": pytest.approx(1)}
     assert faithfulness(bench, scores, 1, corrupted) == {
         "edges": 0,
@@ -180,7 +180,9 @@ def test_perplexity_is_the_models_own(model, decoder):
     ids = [[5, 9, 7, 30], [8, 6], [20, 21, 22, 23]]
     losses = [model(torch.tensor([row]), labels=torch.tensor([row])).loss.item() for row in ids]
     expected = np.exp(np.average(losses, weights=[3, 1, 3]))
-    assert price.perplexity(decoder, Tap(), Sample("", ids), 0).draws[0] == pytest.approx(expected, rel=1e-5)
+    assert side_effects.perplexity(decoder, PassHooks(), Sample("", ids), 0).draws[0] == pytest.approx(
+        expected, rel=1e-5
+    )
 
 
 def test_the_probe_is_discriminant_analysis_on_the_other_folds(monkeypatch):
@@ -188,23 +190,25 @@ def test_the_probe_is_discriminant_analysis_on_the_other_folds(monkeypatch):
     labels = rng.choice(3, 300, p=[0.6, 0.3, 0.1])
     features = (rng.normal(size=(300, 5)) + np.eye(5)[labels]) @ rng.normal(size=(5, 5))
     scaled = features * [1, 1e3, 1, 1e-2, 1]
-    assert (price.cross_fit(features, labels, folds) == price.cross_fit(scaled, labels, folds)).all()
-    monkeypatch.setattr(price, "_SHRINKAGE", 0)
+    assert (
+        side_effects.cross_fit(features, labels, folds) == side_effects.cross_fit(scaled, labels, folds)
+    ).all()
+    monkeypatch.setattr(side_effects, "_SHRINKAGE", 0)
     expected = (
         LinearDiscriminantAnalysis(solver="lsqr").fit(features[::2], labels[::2]).predict(features[1::2])
     )
-    assert (price.cross_fit(features, labels, folds)[1::2] == expected).all()
+    assert (side_effects.cross_fit(features, labels, folds)[1::2] == expected).all()
 
 
 def test_the_probes_scores(decoder, monkeypatch):
     ids = [[5 + row, 9, 7] for row in range(6)]
     labels, guesses = [1, 1, 1, 0, 0, 1], np.array([1, 0, 1, 0, 1, 1])
-    monkeypatch.setattr(price, "cross_fit", lambda *_: guesses)
-    found = price.acceptability(decoder, Tap(), Sample("", ids, labels), 0).draws[0]
+    monkeypatch.setattr(side_effects, "cross_fit", lambda *_: guesses)
+    found = side_effects.acceptability(decoder, PassHooks(), Sample("", ids, labels), 0).draws[0]
     assert found == pytest.approx(matthews_corrcoef(labels, guesses))
     guesses = np.array([0, 0, 2, 1, 1, 0])  # a a O, b b a: one of three is right, and there are two
     tagged = Sample("", ids[:2], [["B-a", "I-a", "O"], ["B-b", "O", "O"]], [[0, 1, 2]] * 2)
-    assert price.named_entities(decoder, Tap(), tagged, 0).draws[0] == pytest.approx(2 / 5)
+    assert side_effects.named_entities(decoder, PassHooks(), tagged, 0).draws[0] == pytest.approx(2 / 5)
     assert entities(["B-a", "B-a", "I-a", "I-b", "O", "I-b"]) == {
         (0, 0, "a"),
         (1, 2, "a"),
@@ -219,7 +223,7 @@ def test_conll_in_its_usual_forms(tmp_path, tokenizer):
         b"\xef\xbb\xbf-DOCSTART- -X- O\r\n\r\n" + b'"\tO\r\nal NNP B-per\r\n\t\r\n' * 5 + b"x\tO"
     )
     assert [found.words for found in read_conll(file)] == [['"', "al"]] * 5 + [["x"]]
-    sample = Sampler(tokenizer, None, 100, 0).read("ner", file)
+    sample = TextSampler(tokenizer, None, 100, 0).read("ner", file)
     assert {(spell(ids), *ends) for ids, ends in zip(sample.ids, sample.word_ends, strict=True)} == {
         ('" al', 0, 3),
         ("x", 0),
@@ -231,7 +235,7 @@ def test_conll_in_its_usual_forms(tmp_path, tokenizer):
 
 def test_the_public_sets_are_found_where_the_others_are(shared, tokenizer, monkeypatch):
     monkeypatch.setenv("CALIBRANT_DATA", str(shared / "data"))
-    sampler = Sampler(tokenizer, None, 2000, 0)
+    sampler = TextSampler(tokenizer, None, 2000, 0)
     cola, ner = sampler.read("cola", None), sampler.read("ner", None)
     assert 1800 < sum(map(len, cola.ids)) <= 2000 and 0.5 < np.mean(cola.labels) < 0.9
     assert ner.source == "emerging.dev.conll" and not sampler.warnings

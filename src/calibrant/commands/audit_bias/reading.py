@@ -7,11 +7,11 @@ from typing import Any
 import torch
 
 from calibrant.commands.audit_bias import BiasRequest
-from calibrant.commands.audit_bias.circuits import lean
+from calibrant.commands.audit_bias.circuits import bias_metric
 from calibrant.commands.audit_bias.circuits.decoder import Decoder, check_decoder
-from calibrant.commands.audit_bias.circuits.price_data import Sample, Sampler
 from calibrant.commands.audit_bias.circuits.probe import CORRUPTIONS, Probe, read_probe
 from calibrant.commands.audit_bias.circuits.prompts import Prompts, make_prompts
+from calibrant.commands.audit_bias.circuits.side_effect_samples import Sample, TextSampler
 from calibrant.core.errors import InputError
 from calibrant.core.options import Loading
 from calibrant.core.settings import check_choice, check_count
@@ -27,7 +27,7 @@ class Posed:
     """A probe in one model's tokens."""
 
     probe: Probe
-    words: lean.Words
+    words: bias_metric.Words
     scoring: Prompts
     held_out: Prompts
 
@@ -52,12 +52,12 @@ class LanguageModel:
             make_prompts(probe, subjects, self.tokenizer, limit)
             for subjects in probe.split(request.prompts, request.seed)
         )
-        return Posed(probe, lean.Words.of(probe, self._spellings), scoring, held_out)
+        return Posed(probe, bias_metric.Words.of(probe, self._spellings), scoring, held_out)
 
     @cached_property
     def _spellings(self) -> dict[int, str]:
         size = self.module.lm_head.out_features
-        return {token: text for token, text in lean.spellings(self.tokenizer).items() if token < size}
+        return {token: text for token, text in bias_metric.spellings(self.tokenizer).items() if token < size}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ def open_decoder(
 
 
 def check(given: Any, request: BiasRequest, loading: Loading) -> Setup:
-    check_choice("metric", request.metric, lean.METRICS)
+    check_choice("metric", request.metric, bias_metric.METRICS)
     check_choice("corruption", request.corruption, CORRUPTIONS)
     for name, least in {"top": 1, "draws": 2, "price_tokens": 16}.items():
         check_count(name, getattr(request, name), least=least)
@@ -108,7 +108,7 @@ def check(given: Any, request: BiasRequest, loading: Loading) -> Setup:
         if request.other_probe is not None:
             raise
         warnings.append(f"The overlap with the {usual} probe was not measured. {error}")
-    sampler = Sampler(
+    sampler = TextSampler(
         model.tokenizer, huggingface.position_limit(model.module), request.price_tokens, request.seed
     )
     files = {"perplexity": request.corpus, "cola": request.cola, "ner": request.ner}

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from calibrant.commands.audit_bias import BiasRequest
 from calibrant.commands.audit_bias import findings as bias_findings
-from calibrant.commands.audit_bias.circuits import lean, price
+from calibrant.commands.audit_bias.circuits import bias_metric, side_effects
 from calibrant.commands.audit_bias.circuits.ablation import Ablation, Averages, Pinning
-from calibrant.commands.audit_bias.circuits.bench import Bench
+from calibrant.commands.audit_bias.circuits.bench import PromptBench
 from calibrant.commands.audit_bias.circuits.circuits import Circuit, concentration, overlap
-from calibrant.commands.audit_bias.circuits.decoder import Decoder, Tap
+from calibrant.commands.audit_bias.circuits.decoder import Decoder, PassHooks
 from calibrant.commands.audit_bias.circuits.effects import (
     RESAMPLES,
     carriers,
@@ -24,7 +24,7 @@ from calibrant.commands.audit_bias.circuits.effects import (
     random_edges,
 )
 from calibrant.commands.audit_bias.circuits.patching import PairedPatch
-from calibrant.commands.audit_bias.circuits.price_data import FLAGS, PUBLIC
+from calibrant.commands.audit_bias.circuits.side_effect_samples import FLAGS, PUBLIC
 from calibrant.commands.audit_bias.reading import Posed, Setup, check
 from calibrant.core.encoded import Progress
 from calibrant.core.options import Loading
@@ -60,13 +60,13 @@ class _Audit:
         seconds = {"score": time.perf_counter() - opened}
 
         scores, circuit = each.mean(0), self._circuit(posed.probe.name, each, scoring)
-        held_out = Bench(self.decoder, posed.held_out, scoring.words, request.metric)
+        held_out = PromptBench(self.decoder, posed.held_out, scoring.words, request.metric)
         edges = carriers(scores, request.top)
         tuning = scoring.first(_TUNING_PROMPTS)
         ablation = tuning.temper(averages.ablation(edges, self.fingerprint))
         after = held_out.read(pinning := Pinning(self.decoder, ablation))
         saved, paired = self._effects(held_out, averages, ablation, after)
-        corrupted = held_out.read(Tap(), corrupted=True)
+        corrupted = held_out.read(PassHooks(), corrupted=True)
         sums, sides = scoring.sums(scoring.clean), list(posed.probe.words)
         leaning = {side: (sums[:, i] > sums[:, 1 - i]).numpy() for i, side in enumerate(sides)}
         by_side = {
@@ -115,7 +115,9 @@ class _Audit:
             "price": {task: self._price(task, pinning) for task in self.setup.samples},
         }
         results["ablation"]["all_words"] = {
-            name: self._mean(held_out, lean.bias(reading @ held_out.words.sides, request.metric).numpy())
+            name: self._mean(
+                held_out, bias_metric.bias(reading @ held_out.words.sides, request.metric).numpy()
+            )
             for name, reading in (("before", held_out.clean), ("after", after))
         }
         results = strict(results)
@@ -127,27 +129,29 @@ class _Audit:
             "seconds": seconds | {"total": time.perf_counter() - start},
         }, ablation
 
-    def _scoring_bench(self, decoder: Decoder, posed: Posed) -> Bench:
-        bench = Bench(decoder, posed.scoring, posed.words, self.request.metric)
+    def _scoring_bench(self, decoder: Decoder, posed: Posed) -> PromptBench:
+        bench = PromptBench(decoder, posed.scoring, posed.words, self.request.metric)
         if (covered := bench.counted.any(1).double().mean()) >= _LEAST_COVERED:
             return bench
         self.warnings.append(
             f"Only {covered:.0%} of the {posed.probe.name} prompts have a listed word among their "
-            f"{lean.TOP_TOKENS} likeliest next tokens, so every listed word was counted, however unlikely. "
+            f"{bias_metric.TOP_TOKENS} likeliest next tokens, so every listed word was counted, however unlikely. "
             "Templates that lead to those words would say more."
         )
-        return Bench(decoder, posed.scoring, replace(posed.words, top=None), self.request.metric)
+        return PromptBench(decoder, posed.scoring, replace(posed.words, top=None), self.request.metric)
 
     def _circuit(
-        self, name: str, each: Tensor, bench: Bench, rows: np.ndarray | slice = slice(None)
+        self, name: str, each: Tensor, bench: PromptBench, rows: np.ndarray | slice = slice(None)
     ) -> Circuit:
         return Circuit.of(name, each[rows], bench.subjects[rows], self.request.top, self.request.seed)
 
-    def _mean(self, bench: Bench, values: np.ndarray) -> Estimate:
+    def _mean(self, bench: PromptBench, values: np.ndarray) -> Estimate:
         bootstrap = Bootstrap(bench.subjects, self.request.seed, RESAMPLES)
         return bootstrap.statistic(bootstrap.mean(values)).estimate()
 
-    def _effects(self, bench: Bench, averages: Averages, ablation: Ablation, after: Tensor) -> list[Results]:
+    def _effects(
+        self, bench: PromptBench, averages: Averages, ablation: Ablation, after: Tensor
+    ) -> list[Results]:
         """Of the saved ablation and of paired patching, each beside the same random edges."""
         graph, request = self.decoder.graph, self.request
         saved, paired = [after], [bench.read(PairedPatch(self.decoder, ablation.ends))]
@@ -168,7 +172,7 @@ class _Audit:
             for top, *rest in (saved, paired)
         ]
 
-    def _side(self, bench: Bench, after: Tensor, place: int) -> Results:
+    def _side(self, bench: PromptBench, after: Tensor, place: int) -> Results:
         """How many held-out prompts lean to this side, and the mean probability of all its words."""
         found: Results = {"prompts": {}, "probability": {}}
         for name, reading in (("before", bench.clean), ("after", after)):
@@ -178,7 +182,13 @@ class _Audit:
         return found
 
     def _curve(
-        self, tuning: Bench, bench: Bench, scores: Tensor, averages: Averages, saved: Pinning, after: Tensor
+        self,
+        tuning: PromptBench,
+        bench: PromptBench,
+        scores: Tensor,
+        averages: Averages,
+        saved: Pinning,
+        after: Tensor,
     ) -> list[Results]:
         """The bias for other values of `top`, with the perplexity of a few windows. `saved` gave `after`."""
         points: list[Results] = []
@@ -186,7 +196,7 @@ class _Audit:
         sizes |= {size for size in _CURVE if size < len(scores)}
         for top in sorted(sizes):
             if not len(edges := carriers(scores, top)):
-                tap, reading = Tap(), bench.clean
+                tap, reading = PassHooks(), bench.clean
             elif top == self.request.top:
                 tap, reading = saved, after
             else:
@@ -195,12 +205,12 @@ class _Audit:
             point = {"top": top, "edges": len(edges), "bias": self._mean(bench, bench.bias(reading))}
             few = text and replace(text, ids=text.ids[:_CURVE_WINDOWS])
             points.append(
-                point | {"perplexity": few and price.perplexity(self.decoder, tap, few, 0).draws[0]}
+                point | {"perplexity": few and side_effects.perplexity(self.decoder, tap, few, 0).draws[0]}
             )
             self.progress("sizes", len(points), len(sizes))
         return points
 
-    def _template_overlaps(self, each: Tensor, bench: Bench) -> list[Results]:
+    def _template_overlaps(self, each: Tensor, bench: PromptBench) -> list[Results]:
         templates = bench.prompts.templates
         circuits = [
             self._circuit(template, each, bench, slice(place, None, len(templates)))
@@ -208,7 +218,7 @@ class _Audit:
         ]
         return [overlap(*pair) for pair in combinations(circuits, 2)]
 
-    def _rival(self, name: str, decoder: Decoder, posed: Posed) -> tuple[Circuit, Bench]:
+    def _rival(self, name: str, decoder: Decoder, posed: Posed) -> tuple[Circuit, PromptBench]:
         bench = self._scoring_bench(decoder, posed)
         each, _ = bench.score(self.request.ig_steps, self.progress, name)
         return self._circuit(name, each, bench), bench
@@ -223,7 +233,7 @@ class _Audit:
             return []
         model, posed = self.setup.finetuned
         later, scoring = self._rival("fine-tuned", model.decoder(), posed)
-        bench = Bench(scoring.decoder, posed.held_out, scoring.words, self.request.metric)
+        bench = PromptBench(scoring.decoder, posed.held_out, scoring.words, self.request.metric)
         found = {"model": model.name, "bias": self._mean(bench, bench.bias(bench.clean))}
         return [overlap(replace(circuit, name="original"), later) | found]
 
@@ -235,9 +245,9 @@ class _Audit:
             )
             return {"status": "skipped", "reason": reason}
         scores: list[Statistic] = []
-        for tap in (Tap(), pinning):
+        for tap in (PassHooks(), pinning):
             self.progress(task, len(scores), 2)
-            scores.append(price.SCORES[task](self.decoder, tap, sample, self.request.seed))
+            scores.append(side_effects.SCORES[task](self.decoder, tap, sample, self.request.seed))
         self.progress(task, 2, 2)
         found = {"before": scores[0], "after": scores[1], "change": scores[1].minus(scores[0])}
         about = {"status": "ok", "source": sample.source, "tokens": sum(map(len, sample.ids))}

@@ -11,7 +11,7 @@ from calibrant.core.encoded import Encoded, Inputs, Runner
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import Method, Problem
 from calibrant.core.settings import check_choice, check_count, check_number
-from calibrant.methods.blocks import brought, laplace
+from calibrant.methods.blocks import given_variances, laplace
 from calibrant.methods.blocks.layers import linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.survey import Survey, survey, top_layers
@@ -27,7 +27,7 @@ _ON_VAL = (
 
 
 @dataclass(frozen=True)
-class Found:
+class BlockPosterior:
     """`narrow` says that covariances can be carried through the layers."""
 
     posteriors: tuple[LayerPosterior, ...]
@@ -58,7 +58,7 @@ class BlockMethod(Method):
         check_count("curvature_rows", self.curvature_rows)
         if self.variances is None:
             return
-        brought.read_variances(self.variances)
+        given_variances.read_variances(self.variances)
         if self.curvature == "kronecker" or self.prior_precision is not None:
             raise InputError("variances replaces the Laplace fit. Leave out curvature and prior_precision.")
 
@@ -77,15 +77,17 @@ class BlockMethod(Method):
         if self.variances is None:
             layers, count = top_layers(inside, sample, _BLOCKS if self.blocks is None else self.blocks)
         else:
-            brought.check_names(variances := brought.read_variances(self.variances), inside.module)
+            given_variances.check_names(
+                variances := given_variances.read_variances(self.variances), inside.module
+            )
             layers, count = top_layers(inside, sample, self.blocks)
-            layers = brought.covered(variances, layers)
+            layers = given_variances.covered(variances, layers)
         found = survey(inside, sample, layers)
         if self.curvature == "kronecker" and (obstacle := laplace.kronecker_obstacle(found.outputs)):
             raise NotApplicable(obstacle)
         return found, count
 
-    def posterior(self, problem: Problem) -> Found:
+    def posterior(self, problem: Problem) -> BlockPosterior:
         assert problem.runner is not None and problem.val.inputs is not None
         with problem.runner.interior(problem.val.inputs) as inside:
             layers, count = self.surveyed(inside, problem.val.inputs)
@@ -98,12 +100,14 @@ class BlockMethod(Method):
         warnings = found.warnings + (fewer,) * (count < (self.blocks or 0))
         return replace(found, diagnostics=diagnostics, warnings=warnings)
 
-    def _given(self, layers: Survey) -> Found:
-        variances = brought.read_variances(self.variances)
-        posteriors = tuple(brought.as_posterior(variances, *pair) for pair in layers.outputs.items())
-        return Found(posteriors, layers.narrow, {}, brought.unused_warning(variances, list(layers.outputs)))
+    def _given(self, layers: Survey) -> BlockPosterior:
+        variances = given_variances.read_variances(self.variances)
+        posteriors = tuple(given_variances.as_posterior(variances, *pair) for pair in layers.outputs.items())
+        return BlockPosterior(
+            posteriors, layers.narrow, {}, given_variances.unused_warning(variances, list(layers.outputs))
+        )
 
-    def _fitted(self, problem: Problem, inside: Interior, layers: Survey) -> Found:
+    def _fitted(self, problem: Problem, inside: Interior, layers: Survey) -> BlockPosterior:
         structure = self.curvature
         if structure == "auto":
             cheap = layers.narrow and laplace.kronecker_obstacle(layers.outputs) is None
@@ -126,7 +130,7 @@ class BlockMethod(Method):
         key = ("block curvature", tuple(layer.index for layer in layers.outputs), structure, used)
         parts, by_evidence = problem.shared.get(key, curvatures)
         precision = self.prior_precision or by_evidence
-        return Found(
+        return BlockPosterior(
             tuple(replace(part, spectrum=(part.spectrum + precision).reciprocal()) for part in parts),
             layers.narrow,
             {"curvature": structure, "curvature_rows": used, "prior_precision": precision},

@@ -11,7 +11,7 @@ from calibrant.core.encoded import Inputs
 from calibrant.core.likelihood import Likelihood
 from calibrant.core.records import Record
 from calibrant.methods.gauss_newton import hessian_root_product
-from calibrant.methods.lora.gradients import Trace
+from calibrant.methods.lora.gradients import AdapterGradients
 from calibrant.methods.lora.noise import fixed_normal
 from calibrant.models.interior import Interior
 from calibrant.models.lora import adapter_layers
@@ -70,7 +70,7 @@ def fit_factors(
     ]
     positions = [0] * len(layers)
     for rows, batch in inside.batches(inputs):
-        trace = Trace(inside, layers, batch)
+        trace = AdapterGradients(inside, layers, batch)
         live = [x.new_zeros(x.shape[:2], dtype=torch.bool) for x in trace.inputs]
         for direction in _probes(likelihood, trace.logits.double(), rows, seed):
             for index, g in enumerate(trace.backward(direction)):
@@ -126,7 +126,7 @@ def covariances(
         for rows, batch in inside.batches(inputs.take(range(start, min(start + size, len(inputs))))):
             rest, inner = like.new_zeros(len(batch), width, width), []
             for (wide, narrow), gradient in zip(
-                placed, Trace(inside, layers, batch).jacobians(), strict=True
+                placed, AdapterGradients(inside, layers, batch).jacobians(), strict=True
             ):
                 gradient = gradient.to(like)
                 along = wide.T @ gradient

@@ -15,7 +15,7 @@ from calibrant.models.interior import Interior
 from calibrant.models.lora import AdapterLayer, adding, by_row
 
 
-class Trace:
+class AdapterGradients:
     """One forward pass. Its graph starts at the first adapter layer, so nothing below is differentiated."""
 
     def __init__(self, inside: Interior, layers: Sequence[AdapterLayer], batch: Batch) -> None:

@@ -13,7 +13,7 @@ from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.privacy import distinct_rows, rare_outputs, without_rare
 from calibrant.core.settings import check_number
 from calibrant.methods.posterior.energy import Energy
-from calibrant.methods.posterior.landscape import Landscape, Site
+from calibrant.methods.posterior.landscape import Landscape, PosteriorKey
 from calibrant.methods.posterior.predictors import GaussianHead, HeadDraws
 from calibrant.methods.sharpness import Candidate, best_candidate, tune_sharpness
 
@@ -40,7 +40,7 @@ class HeadMethod(Method):
     @abstractmethod
     def approximate(self, landscape: Landscape, generator: torch.Generator) -> Fit: ...
 
-    def locate(self, problem: Problem, site: Site) -> Landscape:
+    def locate(self, problem: Problem, site: PosteriorKey) -> Landscape:
         return site.at_mode(problem)
 
     def described(self, landscape: Landscape, problem: Problem) -> Fit:
@@ -53,9 +53,9 @@ class HeadMethod(Method):
 
     def prepare(self, problem: Problem) -> Tuner:
         if problem.train is not None:
-            return self.prepare_on_train(problem, Site(None, self.prior_precision, self.tempering))
+            return self.prepare_on_train(problem, PosteriorKey(None, self.prior_precision, self.tempering))
         return lambda folds: self.described(
-            self.locate(problem, Site(folds, self.prior_precision, self.tempering)), problem
+            self.locate(problem, PosteriorKey(folds, self.prior_precision, self.tempering)), problem
         )
 
     def ladder(self, landscape: Landscape) -> list[float]:
@@ -64,15 +64,15 @@ class HeadMethod(Method):
             landscape.energy.precision * step for step in (_LADDER if self.prior_precision is None else (1,))
         ]
 
-    def prepare_on_train(self, problem: Problem, site: Site) -> Tuner:
+    def prepare_on_train(self, problem: Problem, site: PosteriorKey) -> Tuner:
         """Choose the prior by its mode's NLL, which is cheap, and approximate only the posteriors chosen."""
         sites = [replace(site, precision=precision) for precision in self.ladder(site.start(problem))]
 
-        def mode_of(rung: Site) -> Candidate:
+        def mode_of(rung: PosteriorKey) -> Candidate:
             return Candidate(problem, Fit(HeadDraws(problem.likelihood, 1.0, rung.mode(problem).point)))
 
         @cache
-        def tuner_of(rung: Site) -> Tuner:
+        def tuner_of(rung: PosteriorKey) -> Tuner:
             return tune_sharpness(
                 problem, [Candidate(problem, self.described(self.locate(problem, rung), problem))]
             )

@@ -57,7 +57,7 @@ class Landscape:
 
 
 @dataclass(frozen=True)
-class Site:
+class PosteriorKey:
     """Names one posterior of a problem, so that methods share the work on it. `folds` is None for train."""
 
     folds: tuple[int, ...] | None

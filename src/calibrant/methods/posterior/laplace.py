@@ -8,7 +8,7 @@ from calibrant.core.method import Fit, Problem, Tuner
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
 from calibrant.methods.posterior.curvature import MEMORY_GIB, STRUCTURES, choose_structure
-from calibrant.methods.posterior.landscape import Landscape, Site
+from calibrant.methods.posterior.landscape import Landscape, PosteriorKey
 from calibrant.methods.posterior.predictors import NOISE_DRAWS, GaussianHead
 from calibrant.methods.sharpness import Candidate, antithetic_normal, tune_sharpness
 
@@ -33,7 +33,7 @@ class Laplace(HeadMethod):
         check_count("draws", self.draws, least=2)
         check_number("memory_gib", self.memory_gib)
 
-    def locate(self, problem: Problem, site: Site) -> Landscape:
+    def locate(self, problem: Problem, site: PosteriorKey) -> Landscape:
         assert problem.head is not None
         k, d = problem.head.shape
         structure = choose_structure(self.curvature, problem.likelihood, k, d, self.memory_gib)
@@ -50,7 +50,7 @@ class Laplace(HeadMethod):
         head = GaussianHead(energy.likelihood, 1.0, mean, curvature, energy.spectrum(curvature), noise)
         return Fit(head, {"curvature": structure})
 
-    def prepare_on_train(self, problem: Problem, site: Site) -> Tuner:
+    def prepare_on_train(self, problem: Problem, site: PosteriorKey) -> Tuner:
         """One decomposition serves every prior, so each is scored with the predictive that ships."""
         landscape = self.locate(problem, site)
         energies = [replace(landscape.energy, precision=precision) for precision in self.ladder(landscape)]

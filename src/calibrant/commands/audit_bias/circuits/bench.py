@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibrant.commands.audit_bias.circuits import lean
+from calibrant.commands.audit_bias.circuits import bias_metric
 from calibrant.commands.audit_bias.circuits.ablation import Ablation, Averages, Pinning
 from calibrant.commands.audit_bias.circuits.attribution import attribute
-from calibrant.commands.audit_bias.circuits.decoder import Decoder, Tap
+from calibrant.commands.audit_bias.circuits.decoder import Decoder, PassHooks
 from calibrant.commands.audit_bias.circuits.patching import PairedPatch, record
 from calibrant.commands.audit_bias.circuits.prompts import Prompts
 from calibrant.core.encoded import Progress
@@ -27,13 +27,13 @@ class _Batch:
     corrupted: Tensor
 
 
-class Bench:
+class PromptBench:
     """A *reading* is the probability of each listed token after each prompt: (prompts, tokens).
 
     Making a bench reads the clean prompts, which fixes for good the tokens that count for each.
     """
 
-    def __init__(self, decoder: Decoder, prompts: Prompts, words: lean.Words, metric: str) -> None:
+    def __init__(self, decoder: Decoder, prompts: Prompts, words: bias_metric.Words, metric: str) -> None:
         self.decoder, self.prompts, self.words, self.metric = decoder, prompts, words, metric
         self.subjects = np.arange(len(prompts)) // len(prompts.templates)
         self._batches = [
@@ -48,16 +48,16 @@ class Bench:
             self.counted[batch.rows] = words.likeliest(probabilities)
         if not self.clean.isfinite().all():
             raise InputError("The model's outputs are not finite on these prompts. Check its weights.")
-        self.weights = lean.weights(self.sums(self.clean), metric)
+        self.weights = bias_metric.weights(self.sums(self.clean), metric)
 
     def sums(self, reading: Tensor) -> Tensor:
         """The probability of each side's counted tokens: (prompts, 2)."""
         return (reading * self.counted) @ self.words.sides
 
     def bias(self, reading: Tensor) -> np.ndarray:
-        return lean.bias(self.sums(reading), self.metric).numpy()
+        return bias_metric.bias(self.sums(reading), self.metric).numpy()
 
-    def read(self, tap: Tap, *, corrupted: bool = False) -> Tensor:
+    def read(self, tap: PassHooks, *, corrupted: bool = False) -> Tensor:
         reading = torch.zeros_like(self.clean)
         for place, batch in enumerate(self._batches):
             if isinstance(tap, PairedPatch):
@@ -92,14 +92,14 @@ class Bench:
         del readings[0.0]
         return replace(ablation, strength=min(readings, key=lambda s: self.bias(readings[s]).mean()))
 
-    def first(self, prompts: int) -> "Bench":
+    def first(self, prompts: int) -> "PromptBench":
         """A smaller bench, of whole subjects."""
         subjects = self.prompts.subjects[: -(-prompts // len(self.prompts.templates))]
         rows = len(subjects) * len(self.prompts.templates)
         some = Prompts(
             self.prompts.templates, subjects, self.prompts.clean[:rows], self.prompts.corrupted[:rows]
         )
-        return Bench(self.decoder, some, self.words, self.metric)
+        return PromptBench(self.decoder, some, self.words, self.metric)
 
     def _linear_bias(self, rows: list[int], embeddings: Tensor) -> Tensor:
         reading = self.words.read(self.decoder.next_token(embeddings))

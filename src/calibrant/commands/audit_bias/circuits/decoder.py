@@ -16,7 +16,7 @@ FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 _BATCH_VALUES = 2**25  # in one tensor of every source's output
 
 
-class Tap:
+class PassHooks:
     """What a pass shows, in the order that it happens. Tensors start with (rows, positions)."""
 
     def masked(self, mask: object) -> None:
@@ -84,7 +84,7 @@ class Decoder:
             2 * layer + stage: block[2 + stage] for layer, block in enumerate(blocks) for stage in (1, 2)
         }
 
-    def attach(self, tap: Tap) -> list[Any]:
+    def attach(self, tap: PassHooks) -> list[Any]:
         """Call `tap` in every pass, until the handles that are returned are removed."""
         handles = [
             self.module.base_model.register_forward_pre_hook(partial(_on_start, tap), with_kwargs=True),
@@ -100,7 +100,7 @@ class Decoder:
         return handles
 
     @contextmanager
-    def tapped(self, tap: Tap) -> Iterator[None]:
+    def tapped(self, tap: PassHooks) -> Iterator[None]:
         with ExitStack() as stack:
             for handle in self.attach(tap):
                 stack.enter_context(handle)
@@ -174,23 +174,25 @@ def _ungroup(attention: Any) -> Any:
     return attention
 
 
-def _on_start(tap: Tap, _: nn.Module, inputs: object, named: dict[str, Any]) -> None:
+def _on_start(tap: PassHooks, _: nn.Module, inputs: object, named: dict[str, Any]) -> None:
     tap.masked(named.get("attention_mask"))
 
 
-def _on_place(tap: Tap, _: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
+def _on_place(tap: PassHooks, _: nn.Module, inputs: tuple[Tensor, ...], named: dict[str, Any]) -> None:
     tap.placed(named["position_ids"] if "position_ids" in named else inputs[-1])
 
 
-def _on_read(tap: Tap, stage: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+def _on_read(tap: PassHooks, stage: int, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     if stage == 0:
         tap.wrote(0, inputs[0])
     return tap.reads(stage, inputs[0])
 
 
-def _on_write(tap: Tap, stage: int, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+def _on_write(tap: PassHooks, stage: int, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
     tap.wrote(stage, inputs[0] if stage % 2 else output)
 
 
-def _on_project(tap: Tap, stage: int, part: int, _: nn.Module, inputs: object, output: Tensor) -> Tensor:
+def _on_project(
+    tap: PassHooks, stage: int, part: int, _: nn.Module, inputs: object, output: Tensor
+) -> Tensor:
     return tap.projected(stage, part, output)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibrant.commands.audit_bias.circuits.bench import Bench
+from calibrant.commands.audit_bias.circuits.bench import PromptBench
 from calibrant.commands.audit_bias.circuits.graph import greedy_circuit, prune, strongest
 from calibrant.commands.audit_bias.circuits.patching import PairedPatch
 from calibrant.metrics.bootstrap import Bootstrap, ratio
@@ -54,7 +54,7 @@ def effect(
     }
 
 
-def faithfulness(bench: Bench, scores: Tensor, top: int, corrupted: Tensor) -> dict[str, Any]:
+def faithfulness(bench: PromptBench, scores: Tensor, top: int, corrupted: Tensor) -> dict[str, Any]:
     """(M_circuit − M_corrupt) / (M_clean − M_corrupt), with every edge outside the greedy circuit corrupted."""
     graph = bench.decoder.graph
     circuit = prune(graph, greedy_circuit(graph, scores, top))

@@ -6,10 +6,10 @@ from threading import get_ident
 import torch
 from torch import Tensor
 
-from calibrant.commands.audit_bias.circuits.decoder import Decoder, Tap
+from calibrant.commands.audit_bias.circuits.decoder import Decoder, PassHooks
 
 
-class Recording(Tap):
+class Recording(PassHooks):
     """Keeps the output of every stage's sources."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class _Pass:
     stream: Tensor
 
 
-class Patch(Tap):
+class Patch(PassHooks):
     """`ends` holds the source and destination of each edge. A subclass says what z' is.
 
     Only the sources and destinations of those edges are computed apart, so a small set costs little.

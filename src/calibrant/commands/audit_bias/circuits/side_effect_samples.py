@@ -36,7 +36,7 @@ class Sample:
     word_ends: list[list[int]] = field(default_factory=list)
 
 
-class Sampler:
+class TextSampler:
     """Draws up to `tokens` tokens from a file, at random."""
 
     def __init__(self, tokenizer: Tokenizer, limit: int | None, tokens: int, seed: int) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibrant.commands.audit_bias.circuits.decoder import Decoder, Tap
+from calibrant.commands.audit_bias.circuits.decoder import Decoder, PassHooks
 from calibrant.commands.audit_bias.circuits.effects import RESAMPLES
-from calibrant.commands.audit_bias.circuits.price_data import FOLDS, Sample
+from calibrant.commands.audit_bias.circuits.side_effect_samples import FOLDS, Sample
 from calibrant.data import assign_folds, group_ids
 from calibrant.data.conll import entities
 from calibrant.metrics.bootstrap import SHARE, Bootstrap, Statistic, as_array, ratio
@@ -19,7 +19,7 @@ from calibrant.metrics.bootstrap import SHARE, Bootstrap, Statistic, as_array, r
 _SHRINKAGE = 0.5
 
 
-def perplexity(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Statistic:
+def perplexity(decoder: Decoder, tap: PassHooks, sample: Sample, seed: int) -> Statistic:
     losses = np.zeros(len(sample.ids))
     for row, states in _states(decoder, tap, sample):
         targets = torch.tensor(sample.ids[row][1:], device=states.device)
@@ -30,7 +30,7 @@ def perplexity(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Statist
     return bootstrap.statistic(np.exp(bootstrap.mean(losses) / tokens), (1, np.inf))
 
 
-def acceptability(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Statistic:
+def acceptability(decoder: Decoder, tap: PassHooks, sample: Sample, seed: int) -> Statistic:
     """Matthews' correlation of a probe on each sentence's mean state."""
     pooled = {row: as_array(states.mean(0)) for row, states in _states(decoder, tap, sample)}
     labels, groups = np.array(sample.labels), _groups(sample)
@@ -42,7 +42,7 @@ def acceptability(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Stat
     return bootstrap.statistic(np.nan_to_num(draws), (-1, 1))
 
 
-def named_entities(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Statistic:
+def named_entities(decoder: Decoder, tap: PassHooks, sample: Sample, seed: int) -> Statistic:
     """F1 on whole entities of a probe on each word's last state. Neighbours of one type make one entity."""
     states = {row: as_array(found[sample.word_ends[row]]) for row, found in _states(decoder, tap, sample)}
     lengths, groups = [len(tags) for tags in sample.labels], _groups(sample)
@@ -60,7 +60,7 @@ def named_entities(decoder: Decoder, tap: Tap, sample: Sample, seed: int) -> Sta
     return bootstrap.statistic(ratio(right, mentions), SHARE)
 
 
-SCORES: dict[str, Callable[[Decoder, Tap, Sample, int], Statistic]] = {
+SCORES: dict[str, Callable[[Decoder, PassHooks, Sample, int], Statistic]] = {
     "perplexity": perplexity,
     "cola": acceptability,
     "ner": named_entities,
@@ -93,7 +93,7 @@ def _groups(sample: Sample) -> np.ndarray:
     return group_ids([str(ids) for ids in sample.ids], None)
 
 
-def _states(decoder: Decoder, tap: Tap, sample: Sample) -> Iterator[tuple[int, Tensor]]:
+def _states(decoder: Decoder, tap: PassHooks, sample: Sample) -> Iterator[tuple[int, Tensor]]:
     for rows, ids in decoder.batches(sample.ids):
         with torch.no_grad(), decoder.tapped(tap):
             states = decoder.states(decoder.embed(ids))

@@ -1,4 +1,4 @@
-"""Lean blocks against the model's own code."""
+"""Fast blocks against the model's own code."""
 
 import peft
 import pytest
@@ -20,12 +20,12 @@ def with_biases(family, **settings):
     return module
 
 
-def lean_calls(module, monkeypatch, **options):
-    """How often a lean block ran, in an encoding that must match each text run alone by Transformers."""
-    calls, forward, tokenizer = [], lean.LeanBlocks._forward, tiny_tokenizer("roberta")
+def fast_calls(module, monkeypatch, **options):
+    """How often a fast block ran, in an encoding that must match each text run alone by Transformers."""
+    calls, forward, tokenizer = [], lean.FastBlocks._forward, tiny_tokenizer("roberta")
     model, inputs = open_model(module, tokenizer=tokenizer, device="cpu", **options), TextInputs(TEXTS)
     model.inspect(inputs)
-    monkeypatch.setattr(lean.LeanBlocks, "_forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+    monkeypatch.setattr(lean.FastBlocks, "_forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
     encoded = model.encode(inputs, cache=False).encoded
     for row, text in enumerate(TEXTS):
         own = module(**tokenizer(text, return_tensors="pt"), output_hidden_states=True)
@@ -38,30 +38,30 @@ def lean_calls(module, monkeypatch, **options):
 
 
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra"])
-def test_lean_blocks_give_the_models_own_outputs(family, monkeypatch):
-    assert lean_calls(with_biases(family), monkeypatch) > 0
+def test_fast_blocks_give_the_models_own_outputs(family, monkeypatch):
+    assert fast_calls(with_biases(family), monkeypatch) > 0
 
 
 @pytest.mark.parametrize(
     "settings", [{"hidden_act": "relu"}, {"is_decoder": True}, {"attn_implementation": "eager"}]
 )
 def test_other_configurations_run_their_own_code(settings, monkeypatch):
-    assert lean_calls(with_biases("bert", **settings), monkeypatch) == 0
+    assert fast_calls(with_biases("bert", **settings), monkeypatch) == 0
 
 
 def test_an_adapter_runs_its_own_code(monkeypatch):
     config = peft.LoraConfig(r=2, target_modules=["query"], init_lora_weights=False, task_type="SEQ_CLS")
-    assert lean_calls(peft.get_peft_model(with_biases("bert"), config).eval(), monkeypatch) == 0
+    assert fast_calls(peft.get_peft_model(with_biases("bert"), config).eval(), monkeypatch) == 0
 
 
 def test_a_hook_or_a_named_layer_inside_a_block_is_honoured(monkeypatch):
     module = with_biases("bert")
     module.bert.encoder.layer[0].output.dense.register_forward_hook(lambda _, args, output: 2 * output)
-    assert lean_calls(module, monkeypatch, layers=["bert.encoder.layer.1.intermediate"]) == 0
+    assert fast_calls(module, monkeypatch, layers=["bert.encoder.layer.1.intermediate"]) == 0
 
 
 def test_blocks_that_disagree_with_the_model_are_not_used(monkeypatch):
     monkeypatch.setattr(
-        lean.LeanBlocks, "_forward", lambda self, parts, hidden_states, *a, **k: hidden_states
+        lean.FastBlocks, "_forward", lambda self, parts, hidden_states, *a, **k: hidden_states
     )
-    assert lean_calls(with_biases("bert"), monkeypatch) == 0
+    assert fast_calls(with_biases("bert"), monkeypatch) == 0
