@@ -14,6 +14,7 @@ from calibrant.core.likelihood import Likelihood
 from calibrant.core.optimise import Minimum
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
+from calibrant.core.settings import check_fields
 
 T = TypeVar("T")
 
@@ -133,6 +134,9 @@ class Problem:
 
 class Method(ABC):
     """Frozen settings. Fitting returns a new predictor and changes nothing."""
+
+    def __post_init__(self) -> None:
+        check_fields(self)
 
     def settings(self) -> dict[str, Any]:
         """As they are shown in the results."""

@@ -1,8 +1,11 @@
 """Checks on the values that users pass as settings."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from dataclasses import field, fields, is_dataclass
+from functools import partial
 from numbers import Integral, Real
+from typing import Any
 
 from calibrant.core.errors import InputError, unknown_name
 
@@ -32,3 +35,17 @@ def check_flag(name: str, value: object) -> None:
 def check_choice(name: str, value: object, choices: Iterable[str]) -> None:
     if value not in (known := list(choices)):
         raise unknown_name(name, value, known)
+
+
+def checked(default: Any, check: Callable[..., None], **limits: Any) -> Any:
+    """A dataclass field with its own check, which `check_fields` runs. A default of None makes it optional."""
+    limits |= {"optional": True} if default is None else {}
+    return field(default=default, metadata={"check": partial(check, **limits)})
+
+
+def check_fields(settings: Any) -> None:
+    """A subclass that only gives a field another default keeps its check."""
+    for kind in filter(is_dataclass, type(settings).__mro__):
+        for setting in fields(kind):
+            if check := setting.metadata.get("check"):
+                check(setting.name, getattr(settings, setting.name))

@@ -10,7 +10,7 @@ import torch
 from calibrant.core.encoded import Encoded, Inputs, Runner
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import Method, Problem
-from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.core.settings import check_choice, check_count, check_number, checked
 from calibrant.methods.blocks import given_variances, laplace
 from calibrant.methods.blocks.layers import linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
@@ -45,17 +45,14 @@ class BlockMethod(Method):
     safetensors file or a dict by parameter name, replaces that fit, in every block unless told otherwise.
     """
 
-    blocks: int | None = None
-    curvature: str = "auto"
-    prior_precision: float | None = None
-    curvature_rows: int = 1000
+    blocks: int | None = checked(None, check_count, least=0)
+    curvature: str = checked("auto", check_choice, choices=("auto", "diagonal", "kronecker"))
+    prior_precision: float | None = checked(None, check_number)
+    curvature_rows: int = checked(1000, check_count)
     variances: str | os.PathLike[str] | Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
-        check_count("blocks", self.blocks, least=0, optional=True)
-        check_choice("curvature", self.curvature, ("auto", "diagonal", "kronecker"))
-        check_number("prior_precision", self.prior_precision, optional=True)
-        check_count("curvature_rows", self.curvature_rows)
+        super().__post_init__()
         if self.variances is None:
             return
         given_variances.read_variances(self.variances)

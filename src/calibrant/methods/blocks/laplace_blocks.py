@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.method import Fit, Problem, Tuner
-from calibrant.core.settings import check_count
+from calibrant.core.settings import check_count, checked
 from calibrant.methods.blocks.base import BlockMethod, pilot
 from calibrant.methods.blocks.layers import Layer, linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
@@ -84,11 +84,7 @@ class LaplaceBlocks(BlockMethod):
     `draws` passes of the top blocks, so they lie a factor of 8 apart, and the search walks downhill.
     """
 
-    draws: int = 30
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("draws", self.draws, least=2)
+    draws: int = checked(30, check_count, least=2)
 
     def prepare(self, problem: Problem) -> Tuner:
         found = self.posterior(problem)

@@ -10,7 +10,7 @@ from torch import Tensor
 from calibrant.core.encoded import Encoded, Inputs, Runner
 from calibrant.core.method import Fit, Problem, Tuner
 from calibrant.core.prediction import Prediction
-from calibrant.core.settings import check_choice, check_count
+from calibrant.core.settings import check_choice, check_count, checked
 from calibrant.methods.blocks.base import BlockMethod, pilot
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.propagation import Propagation
@@ -107,13 +107,8 @@ class SinglePass(BlockMethod):
     `predictive` is `probit`, or `sampled` to average over `draws` of the logits, which costs no further pass.
     """
 
-    predictive: str = "probit"
-    draws: int = 100
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("predictive", self.predictive, ("probit", "sampled"))
-        check_count("draws", self.draws, least=2)
+    predictive: str = checked("probit", check_choice, choices=("probit", "sampled"))
+    draws: int = checked(100, check_count, least=2)
 
     def surveyed(self, inside: Interior, sample: Inputs) -> tuple[Survey, int]:
         found, count = super().surveyed(inside, sample)

@@ -12,7 +12,7 @@ from calibrant.core.likelihood import Gaussian, Likelihood
 from calibrant.core.method import Fit, Problem, SharedWork, Tuner
 from calibrant.core.prediction import Prediction
 from calibrant.core.privacy import FEWEST_ROWS
-from calibrant.core.settings import check_count, check_flag, check_number
+from calibrant.core.settings import check_count, check_flag, check_number, checked
 from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.lora.base import AdapterMethod
 from calibrant.methods.lora.curvature import AdapterFactor, covariances, evidence_prior, fit_factors
@@ -73,16 +73,13 @@ class LaplaceLoRA(AdapterMethod):
     the prior maximises the marginal likelihood and there is no scale. `draws` counts draws of the logits.
     """
 
-    rank: int = 10
-    prior_precision: float | None = None
-    evidence: bool = False
-    draws: int = 512
+    rank: int = checked(10, check_count)
+    prior_precision: float | None = checked(None, check_number)
+    evidence: bool = checked(False, check_flag)
+    draws: int = checked(512, check_count, least=2)
 
     def __post_init__(self) -> None:
-        check_count("rank", self.rank)
-        check_number("prior_precision", self.prior_precision, optional=True)
-        check_flag("evidence", self.evidence)
-        check_count("draws", self.draws, least=2)
+        super().__post_init__()
         if self.evidence and self.prior_precision is not None:
             raise InputError("evidence chooses the prior, but prior_precision gives one. Remove either.")
 

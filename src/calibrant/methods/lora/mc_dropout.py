@@ -7,7 +7,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.method import Fit, Problem, Tuner
-from calibrant.core.settings import check_count, check_number
+from calibrant.core.settings import check_count, check_number, checked
 from calibrant.methods.lora.base import AdapterMethod
 from calibrant.methods.lora.noise import fixed_uniform
 from calibrant.methods.sharpness import Candidate, Redrawn, tune_sharpness
@@ -52,12 +52,8 @@ class MCDropoutLoRA(AdapterMethod):
     `rate` defaults to the one that the adapter was trained with, or to 0.1 if it had none.
     """
 
-    rate: float | None = None
-    draws: int = 10
-
-    def __post_init__(self) -> None:
-        check_number("rate", self.rate, below=1, optional=True)
-        check_count("draws", self.draws, least=2)
+    rate: float | None = checked(None, check_number, below=1)
+    draws: int = checked(10, check_count, least=2)
 
     def prepare(self, problem: Problem) -> Tuner:
         assert problem.runner is not None and problem.val.inputs is not None

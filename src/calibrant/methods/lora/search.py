@@ -13,7 +13,7 @@ from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.likelihood import Gaussian, Likelihood
 from calibrant.core.method import Problem
 from calibrant.core.prediction import Prediction
-from calibrant.core.settings import check_choice, check_count, check_flag, check_number
+from calibrant.core.settings import check_choice, check_count, check_flag, check_number, checked
 from calibrant.core.task import Task, TaskKind
 from calibrant.methods.lora.anchors import SOURCES, Anchors
 from calibrant.methods.lora.base import AdapterMethod
@@ -44,26 +44,18 @@ class VarianceSearch(AdapterMethod):
     `per_draw` averages the scores of the draws, where the default scores their average.
     """
 
-    sigma: float | None = None
-    draws: int = 10
-    search: str = "nll"
-    tolerance: float | None = None
-    max_flips: float | None = 0.03
-    anchors: str = "auto"
-    anchor_rows: int = 500
-    labelled: bool = False
-    per_draw: bool = False
+    sigma: float | None = checked(None, check_number)
+    draws: int = checked(10, check_count, least=2)
+    search: str = checked("nll", check_choice, choices=_TOLERANCES)
+    tolerance: float | None = checked(None, check_number)
+    max_flips: float | None = checked(0.03, check_number, below=1, optional=True)
+    anchors: str = checked("auto", check_choice, choices=("auto", *SOURCES))
+    anchor_rows: int = checked(500, check_count)
+    labelled: bool = checked(False, check_flag)
+    per_draw: bool = checked(False, check_flag)
 
     def __post_init__(self) -> None:
-        check_number("sigma", self.sigma, optional=True)
-        check_count("draws", self.draws, least=2)
-        check_choice("search", self.search, _TOLERANCES)
-        check_number("tolerance", self.tolerance, optional=True)
-        check_number("max_flips", self.max_flips, below=1, optional=True)
-        check_choice("anchors", self.anchors, ("auto", *SOURCES))
-        check_count("anchor_rows", self.anchor_rows)
-        check_flag("labelled", self.labelled)
-        check_flag("per_draw", self.per_draw)
+        super().__post_init__()
         if self.labelled and self.anchors == "unlabelled":
             raise InputError("labelled is set, but the anchors are unlabelled. Use train or val anchors.")
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.method import Fit, Problem, Tuner
-from calibrant.core.settings import check_choice, check_flag
+from calibrant.core.settings import check_choice, check_flag, checked
 from calibrant.methods.lora.noise import SHAPES, AdapterNoise
 from calibrant.methods.lora.search import VarianceSearch, flips, task_of
 from calibrant.methods.sharpness import Sharpened
@@ -44,16 +44,10 @@ class TFB(VarianceSearch):
     tolerance and the anchor rows to the diagnostics: that takes more passes, and reads val's labels.
     """
 
-    noise: str = "low-rank"
-    per_token: bool = False
-    last_layer: bool = False
-    curves: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("noise", self.noise, SHAPES)
-        for name in ("per_token", "last_layer", "curves"):
-            check_flag(name, getattr(self, name))
+    noise: str = checked("low-rank", check_choice, choices=SHAPES)
+    per_token: bool = checked(False, check_flag)
+    last_layer: bool = checked(False, check_flag)
+    curves: bool = checked(False, check_flag)
 
     @property
     def splits_rows(self) -> bool:

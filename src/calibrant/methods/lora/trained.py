@@ -12,7 +12,7 @@ from torch import Tensor
 from calibrant.core.encoded import Encoded, Inputs, Runner
 from calibrant.core.errors import NotApplicable
 from calibrant.core.method import Fit, Method, Problem, Tuner
-from calibrant.core.settings import check_count, check_number
+from calibrant.core.settings import check_count, check_number, checked
 from calibrant.methods.lora.noise import fixed_normal
 from calibrant.methods.sharpness import Candidate, Redrawn, tune_sharpness
 from calibrant.models.adapter_posterior import AdapterPosterior, read_posterior
@@ -51,13 +51,9 @@ class AdapterDraws(Redrawn, tag="adapter-draws"):
 class TrainedPosterior(Method):
     """Average the probabilities of `draws` adapters, then tune a temperature on val."""
 
-    draws: int = 10
-    scale: float = 1.0
+    draws: int = checked(10, check_count, least=2)
+    scale: float = checked(1.0, check_number)
     variant: ClassVar[str]
-
-    def __post_init__(self) -> None:
-        check_count("draws", self.draws, least=2)
-        check_number("scale", self.scale)
 
     def check(self, runner: Runner, sample: Inputs) -> None:
         posterior = self._posterior(runner)

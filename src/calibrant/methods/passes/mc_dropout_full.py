@@ -6,7 +6,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, Runner
 from calibrant.core.method import Fit, Method, Problem, Tuner
-from calibrant.core.settings import check_count
+from calibrant.core.settings import check_count, checked
 from calibrant.methods.sharpness import Candidate, Redrawn, tune_sharpness
 
 
@@ -24,10 +24,7 @@ class DropoutPasses(Redrawn, tag="dropout-passes"):
 class MCDropoutFull(Method):
     """Average the probabilities of `draws` passes with all of the model's dropout on."""
 
-    draws: int = 30
-
-    def __post_init__(self) -> None:
-        check_count("draws", self.draws, least=2)
+    draws: int = checked(30, check_count, least=2)
 
     def prepare(self, problem: Problem) -> Tuner:
         fit = Fit(DropoutPasses(problem.likelihood, 1.0, self.draws, problem.seed))

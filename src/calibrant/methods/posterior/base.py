@@ -11,7 +11,7 @@ from torch import Tensor
 from calibrant.core.likelihood import Gaussian
 from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.privacy import distinct_rows, rare_outputs, without_rare
-from calibrant.core.settings import check_number
+from calibrant.core.settings import check_number, checked
 from calibrant.methods.posterior.energy import Energy
 from calibrant.methods.posterior.landscape import Landscape, PosteriorKey
 from calibrant.methods.posterior.predictors import GaussianHead, HeadDraws
@@ -30,12 +30,8 @@ class HeadMethod(Method):
     one it is fitted on the val folds, whose rows the model never saw, and needs no scale.
     """
 
-    prior_precision: float | None = None
-    tempering: float = 1.0
-
-    def __post_init__(self) -> None:
-        check_number("prior_precision", self.prior_precision, optional=True)
-        check_number("tempering", self.tempering)
+    prior_precision: float | None = checked(None, check_number)
+    tempering: float = checked(1.0, check_number)
 
     @abstractmethod
     def approximate(self, landscape: Landscape, generator: torch.Generator) -> Fit: ...

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from calibrant.core.method import Fit
-from calibrant.core.settings import check_count
+from calibrant.core.settings import check_count, checked
 from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
 from calibrant.methods.posterior.convergence import effective_sample_size, split_r_hat
 from calibrant.methods.posterior.landscape import Landscape
@@ -28,19 +28,11 @@ class Sampler(HeadMethod):
     that twice `max_steps` would not do.
     """
 
-    chains: int = 4
-    draws: int = 64
-    burn_in: int = 20
-    min_steps: int = 80
-    max_steps: int = 800
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("chains", self.chains)
-        check_count("draws", self.draws, least=2)
-        check_count("burn_in", self.burn_in, least=0)
-        check_count("min_steps", self.min_steps, least=4)
-        check_count("max_steps", self.max_steps, least=4)
+    chains: int = checked(4, check_count)
+    draws: int = checked(64, check_count, least=2)
+    burn_in: int = checked(20, check_count, least=0)
+    min_steps: int = checked(80, check_count, least=4)
+    max_steps: int = checked(800, check_count, least=4)
 
     @abstractmethod
     def walk(

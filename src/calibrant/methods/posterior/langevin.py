@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calibrant.core.settings import check_count, check_number
+from calibrant.core.settings import check_count, check_number, checked
 from calibrant.methods.posterior.chains import Sampler
 from calibrant.methods.posterior.gradients import MinibatchGradient, stiffness
 from calibrant.methods.posterior.landscape import Landscape
@@ -27,13 +27,8 @@ class Langevin(Sampler):
     tenth; if it is given, the step is shortened instead.
     """
 
-    step_size: float | None = None
-    batch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_number("step_size", self.step_size, optional=True)
-        check_count("batch_size", self.batch_size, optional=True)
+    step_size: float | None = checked(None, check_number)
+    batch_size: int | None = checked(None, check_count)
 
     @abstractmethod
     def damping(self, step_size: float) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from calibrant.core.method import Fit, Problem, Tuner
-from calibrant.core.settings import check_choice, check_count, check_number
+from calibrant.core.settings import check_choice, check_count, check_number, checked
 from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
 from calibrant.methods.posterior.curvature import MEMORY_GIB, STRUCTURES, choose_structure
 from calibrant.methods.posterior.landscape import Landscape, PosteriorKey
@@ -21,17 +21,10 @@ class Laplace(HeadMethod):
     `memory_gib`. `predictive` is `probit`, or `sampled` to average over `draws` heads.
     """
 
-    curvature: str = "auto"
-    predictive: str = "probit"
-    draws: int = 100
-    memory_gib: float = MEMORY_GIB
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_choice("curvature", self.curvature, ("auto", *STRUCTURES))
-        check_choice("predictive", self.predictive, ("probit", "sampled"))
-        check_count("draws", self.draws, least=2)
-        check_number("memory_gib", self.memory_gib)
+    curvature: str = checked("auto", check_choice, choices=("auto", *STRUCTURES))
+    predictive: str = checked("probit", check_choice, choices=("probit", "sampled"))
+    draws: int = checked(100, check_count, least=2)
+    memory_gib: float = checked(MEMORY_GIB, check_number)
 
     def locate(self, problem: Problem, site: PosteriorKey) -> Landscape:
         assert problem.head is not None

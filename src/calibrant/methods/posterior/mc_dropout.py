@@ -6,7 +6,7 @@ import torch
 
 from calibrant.core.errors import NotApplicable
 from calibrant.core.method import Fit, Method, Problem, Tuner
-from calibrant.core.settings import check_count, check_number
+from calibrant.core.settings import check_count, check_number, checked
 from calibrant.methods.posterior.predictors import HeadDraws
 from calibrant.methods.sharpness import Candidate, tune_sharpness
 
@@ -15,12 +15,8 @@ from calibrant.methods.sharpness import Candidate, tune_sharpness
 class MCDropout(Method):
     """Average over `draws` fixed masks on the features. `rate` defaults to the model's own."""
 
-    rate: float | None = None
-    draws: int = 64
-
-    def __post_init__(self) -> None:
-        check_number("rate", self.rate, below=1, optional=True)
-        check_count("draws", self.draws, least=2)
+    rate: float | None = checked(None, check_number, below=1)
+    draws: int = checked(64, check_count, least=2)
 
     def prepare(self, problem: Problem) -> Tuner:
         assert problem.head is not None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from calibrant.core.method import Fit, unconverged
-from calibrant.core.settings import check_count
+from calibrant.core.settings import check_count, checked
 from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
 from calibrant.methods.posterior.energy import Energy
 from calibrant.methods.posterior.landscape import Landscape
@@ -16,11 +16,7 @@ from calibrant.methods.posterior.landscape import Landscape
 class Refits(HeadMethod):
     """The loss is convex, so different starts would reach one head: each of `members` needs its own problem."""
 
-    members: int = 10
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        check_count("members", self.members, least=2)
+    members: int = checked(10, check_count, least=2)
 
     @abstractmethod
     def perturb(self, energy: Energy, generator: torch.Generator) -> Energy: ...

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from calibrant.core.errors import InputError
-from calibrant.core.settings import check_number
+from calibrant.core.settings import check_number, checked
 from calibrant.methods.posterior.langevin import Langevin
 
 
@@ -14,11 +14,10 @@ class SGHMC(Langevin):
     Left out, the friction is √η: near critical damping for a whitened posterior.
     """
 
-    friction: float | None = None
+    friction: float | None = checked(None, check_number)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        check_number("friction", self.friction, optional=True)
         if self.friction is not None and self.friction > 1:
             raise InputError(f"friction is {self.friction}. Give a share of the momentum, at most 1.")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calibrant.core.method import Fit
-from calibrant.core.settings import check_count
+from calibrant.core.settings import check_count, checked
 from calibrant.methods.posterior.base import HeadMethod, fit_of_draws
 from calibrant.methods.posterior.energy import pull_back
 from calibrant.methods.posterior.gradients import stiffness
@@ -26,14 +26,9 @@ class SWAG(HeadMethod):
     posterior does along the directions that the rows determine (Mandt, Hoffman and Blei 2017).
     """
 
-    snapshots: int = 30
-    rank: int = 20
-    draws: int = 64
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in ("snapshots", "rank", "draws"):
-            check_count(name, getattr(self, name), least=2)
+    snapshots: int = checked(30, check_count, least=2)
+    rank: int = checked(20, check_count, least=2)
+    draws: int = checked(64, check_count, least=2)
 
     def approximate(self, landscape: Landscape, generator: torch.Generator) -> Fit:
         whitened = swag_draws(self.iterates(landscape, generator), self.rank, self.draws, generator)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from calibrant.core.method import Fit, Method, Problem, Tuner, unconverged
-from calibrant.core.settings import check_number
+from calibrant.core.settings import check_number, checked
 from calibrant.methods.scaling.affine import Affine, AffineFit, check_matrix_size, log_scores, matrix_penalty
 from calibrant.methods.scaling.floor import floored
 from calibrant.methods.scaling.temperature import Tempered
@@ -21,10 +21,7 @@ class Dirichlet(Method):
     diagonal free; here it has a unit Gaussian prior around 1, so that a class with no rows keeps a probability.
     """
 
-    penalty: float | None = None
-
-    def __post_init__(self) -> None:
-        check_number("penalty", self.penalty, optional=True)
+    penalty: float | None = checked(None, check_number)
 
     @floored
     def prepare(self, problem: Problem) -> Tuner:

@@ -10,7 +10,7 @@ from calibrant.core.errors import InputError
 from calibrant.core.likelihood import Likelihood
 from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner
 from calibrant.core.prediction import Prediction
-from calibrant.core.settings import check_count, check_number
+from calibrant.core.settings import check_count, check_number, checked
 
 
 @dataclass(frozen=True)
@@ -29,14 +29,12 @@ class MCTemperature(Method):
     Nothing is tuned. With the published range no confidence falls, so it cannot cure overconfidence.
     """
 
-    draws: int = 10
-    low: float = 0.1
-    high: float = 1.0
+    draws: int = checked(10, check_count)
+    low: float = checked(0.1, check_number)
+    high: float = checked(1.0, check_number)
 
     def __post_init__(self) -> None:
-        check_count("draws", self.draws)
-        check_number("low", self.low)
-        check_number("high", self.high)
+        super().__post_init__()
         if self.low > self.high:
             raise InputError(f"low is {self.low} and high is {self.high}. Swap them.")
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from calibrant.core.method import Fit, Method, Problem, Tuner, unconverged
-from calibrant.core.settings import check_number
+from calibrant.core.settings import check_number, checked
 from calibrant.methods.scaling.affine import Affine, AffineFit, log_scores
 from calibrant.methods.scaling.floor import floored
 from calibrant.methods.scaling.temperature import temperature_on
@@ -20,11 +20,8 @@ class Vector(Method):
     Each label of a multi-label task has all n rows to learn from, not n/k, so there the factor k is dropped.
     """
 
-    penalty: float = 1.0
+    penalty: float = checked(1.0, check_number)
     diagonal: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        check_number("penalty", self.penalty)
 
     def costs(self, classes: int, own: int) -> Tensor:
         """Each weight's cost, given that of a class's `own` scale and offset."""

@@ -12,7 +12,7 @@ from calibrant.core.errors import InputError
 from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner, without
 from calibrant.core.prediction import Prediction
 from calibrant.core.privacy import FEWEST_ROWS
-from calibrant.core.settings import check_count
+from calibrant.core.settings import check_count, checked
 from calibrant.methods.scaling.temperature import temperature_on
 from calibrant.methods.sharpness import antithetic_normal
 from calibrant.methods.stack.families import Family, family_of
@@ -71,14 +71,13 @@ class Stack(Method):
     the rows themselves, so that the saved predictor is as private as they are.
     """
 
-    depths: int = 4
-    bank_size: int = 10_000
-    bank_dimensions: int = 384
-    rows_per_mean: int = 10
+    depths: int = checked(4, check_count)
+    bank_size: int = checked(10_000, check_count)
+    bank_dimensions: int = checked(384, check_count)
+    rows_per_mean: int = checked(10, check_count)
 
     def __post_init__(self) -> None:
-        for name in ("depths", "bank_size", "bank_dimensions", "rows_per_mean"):
-            check_count(name, getattr(self, name))
+        super().__post_init__()
         if 1 < self.rows_per_mean < FEWEST_ROWS:
             raise InputError(
                 f"rows_per_mean is {self.rows_per_mean}, which hides no row. Give {FEWEST_ROWS} or more, or 1 to "
