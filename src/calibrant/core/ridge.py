@@ -15,7 +15,7 @@ _MOST_TO_INVERT = 1100  # features; the inverse is cubic in them
 
 def softened(right: Tensor) -> Tensor:
     """Platt's targets, (n₊ + 1)/(n₊ + 2) and 1/(n₋ + 2), which keep a fit finite when all outcomes agree."""
-    hits = right.double().sum()
+    hits = right.double().sum(0)
     return torch.where(right, (hits + 1) / (hits + 2), 1 / (len(right) - hits + 2))
 
 

@@ -82,9 +82,7 @@ def launched(device: str | None = None) -> Processes:
         torch.distributed.init_process_group("gloo" if own.type == "cpu" else "nccl", timeout=_PATIENCE)
         _group_is_ours = True
         atexit.register(_leave)
-    _patient_group(
-        torch.distributed.group.WORLD
-    )  # Making it waits for all, so it is made before any long work.
+    _patient_group(torch.distributed.group.WORLD)  # Making it waits for all, so do so before any long work.
     return Processes(torch.distributed.get_rank(), torch.distributed.get_world_size(), own)
 
 

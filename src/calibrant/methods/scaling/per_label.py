@@ -12,6 +12,7 @@ from calibrant.core.likelihood import Bernoulli
 from calibrant.core.method import Fit, FittedMethod, Method, Problem, Tuner, unconverged
 from calibrant.core.optimise import Minimum, minimise
 from calibrant.core.prediction import Prediction
+from calibrant.core.ridge import softened
 from calibrant.methods.scaling.floor import floored
 from calibrant.methods.scaling.temperature import temperature_on
 
@@ -75,8 +76,7 @@ class PerLabel(Method):
         return tune
 
     def _targets(self, odds: Tensor, hard: Tensor) -> Tensor:
-        positives, negatives = hard.sum(0), (1 - hard).sum(0)
-        soft = torch.where(hard > 0.5, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+        soft = softened(hard > 0.5)
         if self.always_soften:
             return soft
         signed = torch.stack([odds, -odds])
