@@ -18,7 +18,8 @@ from benchmarks.common.data import (
     sst2,
 )
 from calibrant.core.encoded import no_progress
-from calibrant.engine.setup import Request, Setup, check, encode
+from calibrant.engine.request import request_of
+from calibrant.engine.setup import Setup, check, encode
 
 # Each pair's title, and what it needs.
 PAIRS = {
@@ -56,7 +57,7 @@ def pair(name: str, work: Path) -> dict[str, object]:
 
 def encoded(name: str, work: Path) -> Setup:
     """The rows as `compare` lays them out and encodes them, for the peers to use too."""
-    return encode(check(Request(**pair(name, work)), needs_test=True), no_progress)
+    return encode(check(request_of(pair(name, work)), needs_test=True), no_progress)
 
 
 def head_module(head: torch.Tensor) -> torch.nn.Module:

@@ -20,12 +20,12 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import train_test_split
 
 from benchmarks.common.data import DATA
-from calibrant.commands.fuse.findings import ClassScorer
 from calibrant.core.task import Task
 from calibrant.methods.fusion.classifier import Classifier
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, Fusion
 from calibrant.methods.fusion.kernel import Labelled
 from calibrant.methods.fusion.trust import assess_trust
+from calibrant.metrics import Scorer
 from calibrant.models import TextInputs
 from calibrant.models.embedding import open_embedder
 from calibrant.sources.features.scaling import Scaling
@@ -108,7 +108,7 @@ def run(x: np.ndarray, truth: np.ndarray, rated: np.ndarray, noise: float, seed:
     trust = assess_trust(rows, items, fusion.fit(GOLD_ONLY), seed).agreement
     common = {"noise": noise, "seed": seed, "agreement": (noisy == truth[cheap]).mean(), **trust}
     scorer, found = (
-        ClassScorer(Task("binary", ("0", "1")), torch.from_numpy(truth[test, None]), resamples=0),
+        Scorer(Task("binary", ("0", "1")), torch.from_numpy(truth[test, None]), resamples=0, extra=["auroc"]),
         [],
     )
     for name, classifier in fitted.items():

@@ -13,13 +13,13 @@ from calibrant.methods.blocks.propagation import Propagation
 from calibrant.methods.lora.noise import AdapterNoise
 from calibrant.methods.lora.tfb_single_pass import unit_noise
 from calibrant.models import TextInputs, open_model
-from calibrant.sources.encoding import Encoder
+from calibrant.sources.classifier import Classifier
 
 ROWS, DRAWS = 150, 30
 
 
 def main(adapter: str, path: str, sigma: float) -> None:
-    runner = Encoder(Task("binary", ("0", "1")), (open_model(adapter, device="cpu"),))
+    runner = Classifier(task=Task("binary", ("0", "1")), models=(open_model(adapter, device="cpu"),))
     texts = TextInputs(pd.read_csv(path).text[:ROWS].tolist())
     with runner.interior(texts) as inside:
         noise = tuple(layer.scaled(sigma**2) for layer in unit_noise(inside, texts))

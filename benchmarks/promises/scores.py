@@ -14,7 +14,7 @@ from calibrant.core.task import Task
 from calibrant.metrics import Scorer
 from calibrant.metrics.bootstrap import Bootstrap
 from calibrant.metrics.precision import recall_at_precision
-from calibrant.metrics.qa import AnswerScorer
+from calibrant.sources.answers import TASK as ANSWERS
 from calibrant.training.hellaswag import describe_accuracy
 
 from .cases import Case, misses, sampled
@@ -97,9 +97,10 @@ class Answers(World):
 
     def estimates(self, rng, units, resamples):
         logits, other, right, groups = self.sample(rng, units)
-        scorer = AnswerScorer(right[:, 0], groups, other[:, 0], 0, resamples)
+        scorer = Scorer(ANSWERS, right.double(), groups=torch.as_tensor(groups), resamples=resamples)
+        own, baseline = (scorer.score(self.prediction(scores)) for scores in (logits, other))
         recall = recall_at_precision(Bootstrap(groups, 0, resamples), self.prediction(logits), right, 0.9)
-        return scorer.score(logits[:, 0]) | {"accuracy": scorer.accuracy, "recall": recall.estimate()}
+        return own.estimates | {"aurc_change": scorer.aurc_change(own, baseline), "recall": recall.estimate()}
 
 
 def bias(subjects):

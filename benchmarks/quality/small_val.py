@@ -14,7 +14,8 @@ import torch
 from benchmarks.common.data import reference
 from calibrant.core.encoded import Encoded, no_progress
 from calibrant.core.method import Problem, without
-from calibrant.engine.setup import Request, check, encode
+from calibrant.engine.request import request_of
+from calibrant.engine.setup import check, encode
 from calibrant.methods.registry import ENTRIES
 from calibrant.scoring.selection import select_method
 
@@ -80,7 +81,7 @@ def show(title: str, outcomes: list[tuple[str, float]]) -> None:
 
 
 if __name__ == "__main__":
-    request = Request(**reference("banking77"))
+    request = request_of(reference("banking77"))
     setup = encode(check(request, needs_test=True), no_progress)
     show("noise", [noise(setup.problem, setup.parts["test"], seed) for seed in range(SEEDS)])
     show("100 rows", few_rows(setup.problem, setup.parts["test"]))

@@ -19,18 +19,19 @@ if TYPE_CHECKING:
     from calibrant.commands.compare import fit as fit
     from calibrant.commands.demo import demo as demo
     from calibrant.commands.distill import distill as distill
+    from calibrant.commands.evaluate import evaluate as evaluate
     from calibrant.commands.export import export as export
     from calibrant.commands.finetune import finetune as finetune
     from calibrant.commands.fuse import fuse as fuse
     from calibrant.commands.hellaswag import hellaswag as hellaswag
     from calibrant.commands.methods import list_methods as list_methods
-    from calibrant.commands.predict import evaluate as evaluate
     from calibrant.commands.predict import load as load
     from calibrant.commands.predict import predict as predict
     from calibrant.commands.pretrain import pretrain as pretrain
     from calibrant.commands.study_emotions import study_emotions as study_emotions
     from calibrant.commands.tune import tune as tune
     from calibrant.core.errors import InputError as InputError
+    from calibrant.engine.estimator import CalibratedClassifier as CalibratedClassifier
     from calibrant.engine.results import Comparison as Comparison
     from calibrant.engine.results import Result as Result
     from calibrant.methods.blocks.laplace_blocks import LaplaceBlocks as LaplaceBlocks
@@ -61,13 +62,12 @@ if TYPE_CHECKING:
     from calibrant.methods.scaling.vector import Vector as Vector
     from calibrant.methods.stack.method import Stack as Stack
     from calibrant.search.sampler import CARBSSampler as CARBSSampler
-    from calibrant.serving.estimator import CalibratedClassifier as CalibratedClassifier
     from calibrant.serving.predictor import Predictor as Predictor
     from calibrant.serving.transformers_pipeline import pipeline as pipeline
 
 _EXPORTS = {
     "CARBSSampler": "calibrant.search.sampler",
-    "CalibratedClassifier": "calibrant.serving.estimator",
+    "CalibratedClassifier": "calibrant.engine.estimator",
     "Comparison": "calibrant.engine.results",
     "DDRLasso": "calibrant.commands.audit_errors.estimation.estimator",
     "InputError": "calibrant.core.errors",
@@ -81,7 +81,7 @@ _EXPORTS = {
     "compare": "calibrant.commands.compare",
     "demo": "calibrant.commands.demo",
     "distill": "calibrant.commands.distill",
-    "evaluate": "calibrant.commands.predict",
+    "evaluate": "calibrant.commands.evaluate",
     "export": "calibrant.commands.export",
     "finetune": "calibrant.commands.finetune",
     "fit": "calibrant.commands.compare",

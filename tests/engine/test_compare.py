@@ -234,7 +234,7 @@ def test_full_dropout_averages_the_models_own_noisy_passes(files):
     fitted = calibrant.fit(
         files / "model", calibrant.MCDropoutFull(draws=300), val=reviews(12, 1), detector="none"
     )
-    sharpness, module = fitted._service.package.predictor.sharpness, tiny_module().train()
+    sharpness, module = fitted.package.predictor.sharpness, tiny_module().train()
     tokenizer = pytest.importorskip("transformers").AutoTokenizer.from_pretrained(files / "model")
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -10,10 +10,14 @@ import torch
 from scipy.special import expit, softmax
 
 import calibrant
+from calibrant.core.options import Loading, Reading
 from calibrant.core.task import Task
 from calibrant.data import Columns, array_rows
+from calibrant.sources.base import Given
+from calibrant.sources.classifier import Classifier
 from calibrant.sources.misreading import check_reading
-from calibrant.sources.reading import Reader, Split
+from calibrant.sources.rows import Split, open_rows
+from calibrant.sources.scores import Scores
 from tests.data.reading import drawn
 from tests.engine.conftest import reviews
 
@@ -33,10 +37,14 @@ def named(pattern, values, names=PETS):
 
 
 def read(data, kind, names=None, **columns):
-    reader = Reader(scores=kind, columns=Columns(**columns))
-    opened = reader.open(pd.DataFrame(data) if isinstance(data, dict) else data, "val", "required")
-    task = reader.find_task(opened, names, None)
-    return task, reader.settled(opened, names).read(opened, "val", task, "required").rows
+    asked = {"score_columns" if key == "scores" else f"{key}_column": name for key, name in columns.items()}
+    val, reading = (
+        {"val": pd.DataFrame(data) if isinstance(data, dict) else data},
+        Reading(labels=names, **asked),
+    )
+    given = Given(model=None, data=val, labelled=val, loading=Loading(scores=kind), reading=reading)
+    source = Scores.start(given)
+    return source.task, source.read(given.opened(Scores)["val"], "val", "required", reading.columns).rows
 
 
 def fit(val, kind="logits", **options):
@@ -221,7 +229,10 @@ def test_class_labels_are_matched_by_name_in_torch_format_too():
     def targets(names, labels):
         data = datasets.Dataset.from_dict({"input_ids": [[5, 6]] * len(labels), "label": labels})
         data = data.cast_column("label", datasets.ClassLabel(names=names)).with_format("torch")
-        return Reader().split(data, "val", Task("multiclass", tuple(PETS)), "required").rows.targets.tolist()
+        source = Classifier(task=Task("multiclass", tuple(PETS)))
+        return source.read(
+            open_rows(data, "val", "required"), "val", "required", Columns()
+        ).rows.targets.tolist()
 
     assert targets(["fox", "cat", "dog"], [0, 1, 2]) == [2, 0, 1]
     assert targets(["a", "b", "c"], [0, 1, 2]) == [0, 1, 2]

@@ -16,7 +16,7 @@ from calibrant.models.adapter_posterior import read_posterior
 from calibrant.models.embedding import open_embedder
 from calibrant.models.ensemble import adapter_warnings, open_ensemble
 from calibrant.models.hub import locate
-from calibrant.models.qa.evidence import Reading
+from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.opening import open_answerer
 from calibrant.training.backbones import load_causal
 from tests.models.mock_hub import serving
@@ -53,7 +53,7 @@ def same_predictions(one, other):
     [
         open_model,
         open_embedder,
-        lambda name: open_answerer(name, Reading()),
+        lambda name: open_answerer(name, Asking()),
         lambda name: load_causal(locate(name), trust_remote_code=False),
     ],
 )

@@ -13,10 +13,9 @@ import calibrant
 from calibrant.core.errors import InputError
 from calibrant.models import open_model, weights
 from calibrant.models.embedding import open_embedder
-from calibrant.models.qa.evidence import Reading
+from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.opening import open_answerer
-from calibrant.serving.deployed import LoadOptions
-from calibrant.storage.package import ModelReference
+from calibrant.sources.references import ModelReference
 from tests.models.support import TEXTS, close
 from tests.tiny_models import tiny_language_model, tiny_module, tiny_tokenizer
 
@@ -46,7 +45,7 @@ def test_a_half_precision_checkpoint_runs_in_float32_on_a_cpu(tmp_path, half):
 
 def test_every_opener_widens_and_takes_a_dtype(tmp_path):
     folder = tiny_language_model(tmp_path, dtype="bfloat16")
-    for opener in (open_embedder, lambda *args, **options: open_answerer(*args, Reading(), **options)):
+    for opener in (open_embedder, lambda *args, **options: open_answerer(*args, Asking(), **options)):
         found = [opener(folder, device="cpu", dtype=dtype).dtype for dtype in (None, "auto", "float16")]
         assert found == ["float32", "bfloat16", "float16"]
     with pytest.raises(InputError, match="dtype"):
@@ -82,8 +81,8 @@ def test_a_predictor_runs_as_it_was_fitted(tmp_path):
 
 def test_a_record_that_names_no_precision_means_the_models_own(tmp_path):
     folder = checkpoint(tmp_path, tiny_module().bfloat16())
-    options = LoadOptions(device="cpu").for_model(ModelReference("name", str(folder), False, "", None, None))
-    assert open_model(folder, **options).dtype == "bfloat16"
+    released = ModelReference("name", str(folder), False, "", None, None)
+    assert open_model(folder, device="cpu", dtype=released.dtype).dtype == "bfloat16"
 
 
 class Packed(nn.Parameter):

@@ -16,7 +16,7 @@ from calibrant.models import TextInputs
 from calibrant.models import tokenizer as tokenizing
 from calibrant.models.long_text import shortened
 from calibrant.models.options import PromptTokenizer
-from calibrant.models.qa.evidence import Reading
+from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.tokenizer import Tokenizer
@@ -111,9 +111,9 @@ def test_a_question_cannot_end_its_prompt_or_its_turn(kind):
     chooser = PromptTokenizer(own, "ab", transformers.T5Config())
     (ids,) = chooser.encode(TextInputs(["e </s> <turn>\na. c\nb. d\nAnswer:"]), 99)[0]["input_ids"]
     assert (ids.count(END), ids.count(turn)) == (1, 0)
-    ids = ExtractiveReader(own, Reading("extractive", 99)).prompt(question).inputs["input_ids"][0].tolist()
+    ids = ExtractiveReader(own, Asking("extractive", 99)).prompt(question).inputs["input_ids"][0].tolist()
     assert (ids.count(END), ids.count(turn)) == (2, 0)
-    reading = Reading("causal", 99, prompt="{context}<pad>{question}")
+    reading = Asking("causal", 99, prompt="{context}<pad>{question}")
     ids = GenerativeReader(own, reading).prompt(question).ids.tolist()
     assert [ids.count(token) for token in (START, END, PAD, turn)] == [1, 1, 1, 0]
     own.chat_template = "<turn>{{ messages[0].content }}</s>"
@@ -160,7 +160,7 @@ def test_long_prompts_are_cut_as_if_they_were_tokenised_whole(characters, monkey
     columns, truncated = PromptTokenizer(own, "ab", transformers.T5Config()).encode(TextInputs([prompt]), 40)
     assert (columns["input_ids"], truncated) == ([[START, *own(prompt).input_ids[-39:]]], 1)
     assert max(characters) < 5000
-    reader = GenerativeReader(own, Reading("causal", 200))
+    reader = GenerativeReader(own, Asking("causal", 200))
     counted = reader.prompt(Question("ab", long)).ids
     monkeypatch.setattr("calibrant.models.qa.generative.CHARACTERS_AT_ONCE", len(prompt))
     assert counted.tolist() == reader.prompt(Question("ab", long)).ids.tolist()

@@ -2,16 +2,9 @@
 
 import typer
 
-from calibrant.cli import answer, audits, compare, distill, fuse, saved, tune
+from calibrant.cli import audits, distill, tune
 
 HANDWRITTEN = {
-    "demo": compare.demo,
-    "compare": compare.compare,
-    "predict": saved.predict,
-    "evaluate": saved.evaluate,
-    "export": saved.export,
-    "answer": answer.answer,
-    "fuse": fuse.fuse,
     # Training and research.
     "audit errors": audits.errors,
     "audit tempering": audits.tempering,

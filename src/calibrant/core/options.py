@@ -5,7 +5,7 @@ Nothing here or in a group of options imports torch or pandas, so that `--help` 
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from calibrant.core.settings import check_count
@@ -36,6 +36,10 @@ class Options:
     """A group of arguments that commands share. `topic` heads them in `--help`."""
 
     topic: ClassVar[str]
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
 
 
 @dataclass(frozen=True, kw_only=True)

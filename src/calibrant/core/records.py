@@ -2,6 +2,8 @@
 
 from typing import Any, ClassVar
 
+UNSAVED = {"saved": False}
+"""The metadata of a field that lives only in memory. It needs a default."""
 RECORD_TYPES: dict[str, type["Record"]] = {}
 
 

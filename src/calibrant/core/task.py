@@ -1,10 +1,13 @@
 """What a model predicts."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import TYPE_CHECKING, Literal, get_args
 
 from calibrant.core.errors import unknown_name
 from calibrant.core.records import Record
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 TaskKind = Literal["binary", "multiclass", "multilabel", "regression"]
 TASK_KINDS: tuple[TaskKind, ...] = get_args(TaskKind)
@@ -31,7 +34,11 @@ class Task(Record, tag="task"):
     @property
     def name(self) -> str:
         """The kind, as users know it."""
-        return MULTIPLE_CHOICE if self.options else self.kind
+        return self.judged or (MULTIPLE_CHOICE if self.options else self.kind)
+
+    def narrow(self, outputs: "Tensor") -> "Tensor":
+        """The task's columns of a model's outputs."""
+        return outputs[..., 1:] - outputs[..., :1] if outputs.shape[-1] > self.width else outputs
 
     @property
     def width(self) -> int:

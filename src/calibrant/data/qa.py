@@ -2,19 +2,19 @@
 
 import ast
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from calibrant.core.errors import InputError
-from calibrant.core.records import Record
 from calibrant.data.cells import as_name, as_text, fold, is_blank, is_list, mended, shown
+from calibrant.data.columns import Columns
 from calibrant.data.qa_judges import Question
-from calibrant.data.sources import Source, read_table, stream_inputs
+from calibrant.data.rows import Rows
 from calibrant.data.table import Table
 
 _QUESTION = ("question", "questions", "query", "prompt")
@@ -33,77 +33,67 @@ _SEPARATORS = {"correct_answers": ";", "incorrect_answers": ";", "wrong_answers"
 _SEPARATORS |= {"answers": "|", "references": "|"}
 
 
-@dataclass(frozen=True)
-class QuestionColumns(Record, tag="qa-columns"):
-    question: str | None = None
-    context: str | None = None
-    answer: str | None = None
-    group: str | None = None
+def read_questions(
+    table: Table, named: Columns, fitted: Columns | None, labels: Literal["required", "optional", "none"]
+) -> tuple[Rows, list[Question]]:
+    """The text is the question, its pair the passage, and the label the right answers.
 
-
-@dataclass(frozen=True)
-class LabelledQuestions:
-    """`groups` holds each row's value in the group column, or "". `columns` are the ones that were read."""
-
-    questions: list[Question]
-    groups: list[str]
-    columns: QuestionColumns
-    warnings: list[str]
-    note: str
-
-
-def read_labelled(source: Source, split: str, columns: QuestionColumns) -> LabelledQuestions:
-    table = _flattened(read_table(source, split))
-    found = QuestionColumns(
-        _question_column(table, columns.question, "--question-column"),
-        _column(table, columns.context, _CONTEXT, "--context-column"),
-        _column(table, columns.answer, _ANSWERS, "--answer-column"),
-        _column(table, columns.group, (), "--group-column"),
+    A column that is not `named` is sought under its `fitted` name.
+    """
+    usual, flags = (
+        fitted or Columns(),
+        ("--text-column", "--text-pair-column") if fitted else ("--question-column", "--context-column"),
     )
-    if found.answer is None:
+    if not table.header and labels == "none":  # pairs of a question and its passage
+        usual = Columns("1", "2")
+    question = _question_column(table, named.text or table.find(usual.text or ""), flags[0])
+    contexts = (usual.text_pair or "", *_CONTEXT) if usual.text_pair or not fitted else ()
+    context = _column(table, named.text_pair, contexts, flags[1])
+    if context is None and fitted and fitted.text_pair is not None:
+        raise InputError(
+            f"The predictor was fitted on questions with passages, but {table.name} has none. "
+            f"{table.describe_columns()} Add a column named {fitted.text_pair!r}."
+        )
+    questions = _questions(table, question, context)
+    right, wrong = (None, None) if labels == "none" else answer_columns(table, named, fitted)
+    if right is not None and labels == "optional" and all(map(is_blank, table.cells(right))):
+        right = None
+    if right is None and labels == "required":
         raise InputError(
             f"No column of answers was found in {table.name}. {table.describe_columns()} "
-            "Name one with --answer-column."
+            f"Name one with {'--label-column' if fitted else '--answer-column'}."
         )
-    answers = _references(table, found.answer, required=True)
-    contrast = _column(table, None, _WRONG, "")
-    wrong = _references(table, contrast, required=False) if contrast else [()] * len(table)
-    questions = [
-        replace(question, answers=right, wrong_answers=others)
-        for question, right, others in zip(_questions(table, found), answers, wrong, strict=True)
-    ]
-    groups = [as_name(cell) for cell in table.cells(found.group)] if found.group else [""] * len(table)
-    note = table.note({role: [name] for role, name in vars(found).items()})
-    return LabelledQuestions(questions, groups, found, table.warnings, note)
+    if right is not None:
+        answers = _references(table, right, required=True)
+        others = _references(table, wrong, required=False) if wrong else [()] * len(table)
+        questions = [
+            replace(one, answers=good, wrong_answers=bad)
+            for one, good, bad in zip(questions, answers, others, strict=True)
+        ]
+    group = _column(table, named.group, (), "--group-column")
+    found = {"question": question, "context": context, "answer": right, "group": group}
+    rows = Rows(
+        texts=[one.text for one in questions],
+        groups=[as_name(cell) for cell in table.cells(group)] if group else None,
+        columns=Columns(
+            question, context if fitted or any(one.context for one in questions) else None, right, group
+        ),
+        note=table.note({role: [name] for role, name in found.items()}),
+        warnings=tuple(table.warnings),
+    )
+    return rows, questions
 
 
-def stream_questions(
-    source: Source, named: QuestionColumns, fitted: QuestionColumns, chunk_rows: int = 256
-) -> Iterator[tuple[Table, list[Question]]]:
-    """Unlabelled rows in chunks. A column that is not `named` is sought under its `fitted` name."""
-    for chunk in stream_inputs(source, [named.question, fitted.question], chunk_rows):
-        if not len(chunk):
-            yield chunk, []
-            return
-        table = _flattened(chunk)
-        usual = fitted if table.header else QuestionColumns("1", "2")  # pairs of a question and its passage
-        question = _question_column(
-            table, named.question or table.find(usual.question or ""), "--text-column"
-        )
-        contexts = (usual.context, *_CONTEXT) if usual.context else ()
-        context = _column(table, named.context, contexts, "--text-pair-column")
-        if context is None and fitted.context is not None:
-            raise InputError(
-                f"The predictor was fitted on questions with passages, but {table.name} has none. "
-                f"{table.describe_columns()} Add a column named {fitted.context!r}."
-            )
-        yield table, _questions(table, QuestionColumns(question, context))
+def answer_columns(table: Table, named: Columns, fitted: Columns | None) -> tuple[str | None, str | None]:
+    """Those of the right answers and of any wrong ones."""
+    flag, usual = ("--label-column", fitted.label or "") if fitted else ("--answer-column", "")
+    return _column(table, named.label, (usual, *_ANSWERS), flag), _column(table, None, _WRONG, "")
 
 
 def _column(table: Table, named: str | None, usual: Sequence[str], flag: str) -> str | None:
     if named is not None:
         return table.require(str(named), flag)
-    return next(filter(None, map(table.find, usual)), None)
+    return next(filter(None, map(table.find, filter(None, usual))), None)
 
 
 def _question_column(table: Table, named: str | None, flag: str) -> str:
@@ -116,12 +106,11 @@ def _question_column(table: Table, named: str | None, flag: str) -> str:
     return column or table.names[0]
 
 
-def _questions(table: Table, columns: QuestionColumns) -> list[Question]:
-    assert columns.question is not None
-    asked = _texts(table, columns.question)
+def _questions(table: Table, question: str, context: str | None) -> list[Question]:
+    asked = _texts(table, question)
     for row in (row for row, text in enumerate(asked) if not text):
         raise InputError(f"{table.where(row)}: the question is blank. Fill it in, or remove the row.")
-    passages = _texts(table, columns.context) if columns.context else [""] * len(table)
+    passages = _texts(table, context) if context else [""] * len(table)
     return [Question(*pair) for pair in zip(asked, passages, strict=True)]
 
 
@@ -169,7 +158,7 @@ def _listed(value: Any) -> list[str] | None:
     return None if None in parts else [text for part in parts for text in part or ()]
 
 
-def _flattened(table: Table) -> Table:
+def flattened(table: Table) -> Table:
     """SQuAD's articles as one row a question. Any other table is left as it is."""
     if "paragraphs" not in table.names or table.find("question"):
         return table

@@ -1,6 +1,7 @@
 """What the user asks of the decisions."""
 
 from dataclasses import dataclass
+from typing import Any, Self
 
 from calibrant.core.task import Task
 from calibrant.decisions import modules
@@ -15,6 +16,9 @@ class Targets(*reversed(SETTINGS)):  # type: ignore[misc]
     def __post_init__(self) -> None:
         for settings in SETTINGS:
             settings.__post_init__(self)
+
+    def but(self, **changes: Any) -> Self:
+        return type(self)(**vars(self) | changes)
 
     def check(self, task: Task) -> None:
         for settings in SETTINGS:

@@ -13,9 +13,7 @@ from calibrant.data.objects import load_json
 from calibrant.methods.absent import Sparing
 from calibrant.methods.crossfit import CrossFit, cross_fit
 from calibrant.methods.registry import BASELINE, ENTRIES, REFERENCE, Entry, entry_named, entry_of
-from calibrant.models import Model
-from calibrant.models.adapter_files import merged_adapter
-from calibrant.sources.encoding import Encoder
+from calibrant.sources.base import Source
 
 _SAMPLE_ROWS = 8
 
@@ -29,34 +27,18 @@ class Choice:
         sparing = Sparing(self.method, self.entry.keeps_predictions)
         return cross_fit(self.method if self.entry.name == BASELINE else sparing, problem)
 
-    def obstacle(self, encoder: Encoder, rows: Inputs | None = None) -> str | None:
+    def obstacle(self, source: Source, rows: Inputs | None = None) -> str | None:
         """Why this method cannot run here, if that is known before any work. With `rows`, it is asked too."""
-        entry, model = self.entry, encoder.model
-        if encoder.task.kind not in entry.tasks:
-            return f"Only for {' and '.join(entry.tasks)} tasks."
-        if model is None:
-            return None if entry.needs == "logits" else "It needs a model, not only scores."
-        if entry.needs == "features" and model.head is None:
-            return model.head_problem
-        if entry.needs == "layers" and not model.layer_names and model.head is None:
-            return "No hidden layer of the model was found. Name its blocks with layers=."
-        if entry.needs == "adapter" and model.adapter is None:
-            return _no_adapter(model)
+        if source.task.kind not in self.entry.tasks:
+            return f"Only for {' and '.join(self.entry.tasks)} tasks."
+        if lacking := source.obstacle(self.entry.needs):
+            return lacking
         try:
-            if rows is not None:
-                self.method.check(encoder, rows.take(range(min(len(rows), _SAMPLE_ROWS))))
+            if rows is not None and source.runner is not None:
+                self.method.check(source.runner, rows.take(range(min(len(rows), _SAMPLE_ROWS))))
         except NotApplicable as reason:
             return str(reason)
         return None
-
-
-def _no_adapter(model: Model) -> str:
-    if merged_adapter(model.source) is not None:
-        return f"It needs the model's adapter unmerged. Add --adapter {model.source}."
-    return (
-        "It needs a LoRA adapter. Give one with --adapter, or a PeftModel with one active, unmerged adapter; "
-        "`finetune --lora` trains one."
-    )
 
 
 def choice_of(method: Any) -> Choice:

@@ -2,17 +2,21 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import pandas as pd
 
 from calibrant import report
-from calibrant.core.arguments import PathLike
+from calibrant.core.encoded import Progress
+from calibrant.core.options import PathLike
+from calibrant.engine.progress import progress_bar
+from calibrant.models.processes import ALONE, Processes
 from calibrant.serving.predictor import Predictor
-from calibrant.serving.service import Service
-from calibrant.sources.references import predictor_output
 from calibrant.storage.folders import OutputFolder
+from calibrant.storage.package import predictor_output
 from calibrant.storage.records import SUBFOLDER
+
+R = TypeVar("R", bound="Result")
 
 
 def check_output(out: PathLike | None, command: str, *, predictor: bool = False) -> None:
@@ -21,6 +25,23 @@ def check_output(out: PathLike | None, command: str, *, predictor: bool = False)
         folder = _report_output(out, command)
         if predictor:
             predictor_output(folder.path / SUBFOLDER)
+
+
+def finished(
+    command: str,
+    out: PathLike | None,
+    run: Callable[[Progress], R],
+    *,
+    predictor: bool = False,
+    processes: Processes = ALONE,
+) -> R:
+    """A command's result, with `out` checked before the work and written after it."""
+    processes.on_main(lambda: check_output(out, command, predictor=predictor))
+    with progress_bar() as progress:
+        result = run(progress)
+    if out is not None:
+        processes.on_main(lambda: result.save(out))
+    return result
 
 
 def _report_output(out: PathLike, command: str) -> OutputFolder:
@@ -72,7 +93,7 @@ class Contestants(Protocol):
     @property
     def fitted(self) -> Iterable[str]: ...
 
-    def deployed(self, name: str) -> Service: ...
+    def predictor(self, name: str) -> Predictor: ...
 
     def frame(self, name: str, split: str) -> pd.DataFrame: ...
 
@@ -83,9 +104,7 @@ class Comparison(Result):
     def __init__(self, results: dict[str, Any], contest: Contestants) -> None:
         super().__init__(results)
         self._contest = contest
-        self.predictors: Mapping[str, Predictor] = _OnDemand(
-            contest.fitted, lambda name: Predictor(contest.deployed(name))
-        )
+        self.predictors: Mapping[str, Predictor] = _OnDemand(contest.fitted, contest.predictor)
 
     @property
     def selected(self) -> str:

@@ -11,8 +11,11 @@ from calibrant.core.task import Task
 def predicted(task: Task, prediction: Prediction, thresholds: Tensor | None = None) -> Tensor:
     """Class indices, (rows,), for a multi-class task. Otherwise 0 or 1, (rows, width). Both are int64.
 
-    A label is predicted when its probability is at least its threshold, which is 0.5 by default.
+    A label is predicted when its probability is at least its threshold, which is 0.5 by default. A judged unit is
+    the model's own proposal, so it always claims to be right.
     """
+    if task.judged:
+        return torch.ones_like(prediction.mean, dtype=torch.int64)
     if task.kind == "multiclass":
         return prediction.mean.argmax(-1)
     return (prediction.mean.double() >= (0.5 if thresholds is None else thresholds.double())).long()

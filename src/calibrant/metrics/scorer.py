@@ -1,6 +1,7 @@
 """Every metric of one split, for any number of methods."""
 
 import math
+from collections.abc import Collection
 from dataclasses import fields, replace
 from functools import cached_property
 
@@ -24,7 +25,9 @@ from calibrant.metrics.bootstrap import (
     unseen_share,
 )
 from calibrant.metrics.outcomes import brier, confidence, correct, predicted
+from calibrant.metrics.precision import accepted_at, recall_at_precision
 
+ACCURACY_TARGETS = (80, 90, 95)
 _FAR = 4
 
 
@@ -47,7 +50,10 @@ class Scores:
 
 
 class Scorer:
-    """Scores predictions of `targets`, all on the same resamples. A group's rows are drawn together."""
+    """Scores predictions of `targets`, all on the same resamples. A group's rows are drawn together.
+
+    `extra` may ask for `auroc`, the mean of each present class's against the rest, and `recall_at_90_precision`.
+    """
 
     def __init__(
         self,
@@ -57,10 +63,11 @@ class Scorer:
         groups: Tensor | None = None,
         seed: int = 0,
         resamples: int = 1000,
+        extra: Collection[str] = (),
     ) -> None:
         if not len(targets):
             raise InputError("There are no labelled rows to score. Give a split with at least one.")
-        self._task = task
+        self._task, self._extra = task, extra
         self._likelihood = likelihood_of(task)
         self._targets = targets.cpu().long() if task.kind == "multiclass" else targets.cpu().double()
         members = np.arange(len(targets)) if groups is None else groups.cpu().numpy()
@@ -93,10 +100,23 @@ class Scorer:
         statistics = {"nll": bootstrap.loss(losses, if_wrong, (0, -math.log(PROBABILITY_FLOOR)))}
         statistics |= self._decisions(bootstrap, prediction, thresholds)
         statistics |= self._probabilities(bootstrap, prediction, thresholds)
+        if "auroc" in self._extra:
+            statistics["auroc"] = ranking.mean_auroc(self._bootstrap, as_array(prediction.mean), self._truth)
+        if "recall_at_90_precision" in self._extra:
+            truth = torch.from_numpy(self._truth).double()
+            statistics["recall_at_90_precision"] = recall_at_precision(
+                self._bootstrap, prediction, truth, 0.9
+            )
         if tuned is not None:
             found = self._decisions(bootstrap, prediction, tuned)
             statistics |= {f"{key}_tuned": statistic for key, statistic in found.items()}
         return Scores(statistics)
+
+    def aurc_change(self, scores: Scores, baseline: Scores) -> Estimate:
+        """Paired and relative: −0.1 is an AURC 10% below the baseline's. It has no interval if there are few errors."""
+        area = scores._statistics["aurc"]
+        change = ratio(area.draws, baseline._statistics["aurc"].draws) - 1
+        return self._bootstrap.statistic(change if area.paired else change[:1], (-1, np.inf)).estimate()
 
     def binned_ece(self, prediction: Prediction, bins: int) -> Estimate:
         """`ece` with another number of equal-width bins, to match a published figure."""
@@ -128,6 +148,13 @@ class Scorer:
         """F1 = 2·hits / (predicted + true)."""
         task, totals = self._task, bootstrap.totals
         right = correct(task, prediction, self._targets, thresholds)
+        accuracy = {"accuracy": bootstrap.share(bootstrap.mean(as_array(right)))}
+        if task.judged:
+            sure, ones = as_array(prediction.mean[:, 0]), np.ones(len(right))
+            return accuracy | {
+                f"coverage_at_{target}": accepted_at(bootstrap, sure, as_array(right), target / 100, ones)
+                for target in ACCURACY_TARGETS
+            }
         answers, size = predicted(task, prediction, thresholds).numpy(), len(task.labels)
         if task.kind == "multilabel":
             truth = self._truth.astype(np.int8)
@@ -137,8 +164,7 @@ class Scorer:
             label, ones = self._targets.round().long().numpy(), np.ones(len(answers))
             hits = totals(as_array(right), label, size)
             mentions = totals(ones, label, size) + totals(ones, answers, size)
-        return {
-            "accuracy": bootstrap.share(bootstrap.mean(as_array(right))),
+        return accuracy | {
             "micro_f1": bootstrap.share(ratio(2 * hits.sum(1), mentions.sum(1)), mentions[0].sum() / 2),
             "macro_f1": _macro_f1(bootstrap, hits, mentions),
         }

@@ -1,5 +1,6 @@
 """Score methods on one labelled split, beside the model as it is."""
 
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,16 +19,26 @@ _MISTAKES = 15
 
 
 class Judge:
-    """With `coarse`, the split's labels are groups of the model's, and predictions are pooled to match."""
+    """With `coarse`, the split's labels are groups of the model's, and predictions are pooled to match.
+
+    `baseline` is the prediction of the model as it is, if it has one. `extra` is that of `metrics.Scorer`.
+    """
 
     def __init__(
-        self, name: str, task: Task, rows: Encoded, baseline: Prediction, coarse: LabelMap | None, seed: int
+        self,
+        name: str,
+        task: Task,
+        rows: Encoded,
+        baseline: Prediction | None,
+        coarse: LabelMap | None,
+        seed: int,
+        extra: Collection[str] = (),
     ) -> None:
         self.name, self.rows, self.coarse = name, rows, coarse
         self.task = task if coarse is None else coarse.task
-        self.scorer = metrics.Scorer(self.task, rows.y, groups=rows.groups, seed=seed)
-        self.baseline = self.pooled(baseline)
-        self.baseline_scores = self.scorer.score(self.baseline)
+        self.scorer = metrics.Scorer(self.task, rows.y, groups=rows.groups, seed=seed, extra=extra)
+        self.baseline = None if baseline is None else self.pooled(baseline)
+        self._baseline_scores = None if self.baseline is None else self.scorer.score(self.baseline)
 
     def pooled(self, prediction: Prediction) -> Prediction:
         if self.coarse is None:
@@ -40,18 +51,23 @@ class Judge:
         prediction: Prediction,
         thresholds: Tensor | None = None,
         tuned: Tensor | None = None,
-    ) -> None:
+    ) -> metrics.Scores:
         """Add this split to a method's entry. `thresholds` are its predictor's; `tuned` gives the `_tuned` keys."""
         prediction = self.pooled(prediction)
         thresholds, tuned = (thresholds, tuned) if self.coarse is None else (None, None)
         scores = self.scorer.score(prediction, thresholds, tuned)
         entry.setdefault("metrics", {})[self.name] = scores.estimates
-        entry.setdefault("versus_map", {})[self.name] = scores.minus(self.baseline_scores)
+        if self.baseline is None or self._baseline_scores is None:
+            return scores
+        entry.setdefault("versus_map", {})[self.name] = scores.minus(self._baseline_scores)
+        if self.task.judged:
+            scores.estimates["aurc_change"] = self.scorer.aurc_change(scores, self._baseline_scores)
         if self.task.kind != "regression":
             differs = metrics.predicted(self.task, prediction, thresholds) != metrics.predicted(
                 self.task, self.baseline
             )
             entry.setdefault("changed", {})[self.name] = int(differs.reshape(len(differs), -1).any(1).sum())
+        return scores
 
     def describe(self) -> Results:
         coarse = {} if self.coarse is None else {"labels": self.task.labels}
@@ -68,7 +84,7 @@ class Judge:
         return metrics.risk_coverage(metrics.confidence(self.task, prediction, thresholds), wrong)
 
     def mistakes(
-        self, prediction: Prediction, thresholds: Tensor | None, numbers: list[int]
+        self, prediction: Prediction, thresholds: Tensor | None, numbers: Sequence[int]
     ) -> list[Results]:
         """The most confident errors. `numbers` gives each row's place in its file."""
         if self.task.kind == "regression":
@@ -76,7 +92,7 @@ class Judge:
         prediction, targets = self.pooled(prediction), self.rows.y
         thresholds = None if self.coarse else thresholds
         sure = metrics.confidence(self.task, prediction, thresholds)
-        before = metrics.confidence(self.task, self.baseline)
+        before = None if self.baseline is None else metrics.confidence(self.task, self.baseline)
         wrong = (~metrics.correct(self.task, prediction, targets, thresholds)).nonzero()[:, 0]
         worst = wrong[sure[wrong].argsort(descending=True, stable=True)[:_MISTAKES]]
         truths = label_names(self.task, targets[worst])
@@ -89,7 +105,7 @@ class Judge:
                 "label": _joined(truth),
                 "prediction": _joined(answer),
                 "confidence": sure[row].item(),
-                "map_confidence": before[row].item(),
+                "map_confidence": None if before is None else before[row].item(),
             }
             for row, truth, answer in zip(worst.tolist(), truths, answers, strict=True)
         ]

@@ -21,6 +21,12 @@ class Selection:
     beats_map: bool
 
 
+def select_by_ranking(risks: Mapping[str, float]) -> Selection:
+    """The lowest out-of-fold AURC, for when it matters most which answers come first."""
+    best = min(risks, key=lambda name: round(risks[name], 12))
+    return Selection(best, BASELINE, "Its out-of-fold AURC on val is the lowest.", best != BASELINE)
+
+
 def select_method(
     losses: Mapping[str, Tensor],
     allowed: Collection[str],

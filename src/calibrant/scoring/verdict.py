@@ -14,10 +14,11 @@ def _nll(results: Results, method: str, split: str) -> float:
 def _change(results: Results) -> str:
     """What the selected method does to test NLL, and to the calibration error or the interval coverage."""
     selected = results["selected"]
-    before, after = (results["methods"][name]["metrics"]["test"] for name in (BASELINE, selected))
+    after = results["methods"][selected]["metrics"]["test"]
     key, name = ("ece", "calibration error") if "ece" in after else ("coverage_90", "90% interval coverage")
-    if selected == BASELINE:
+    if selected == BASELINE or BASELINE not in results["methods"]:
         return f"test NLL is {after['nll']['value']:.4f} and {name} {after[key]['value']:.1%}"
+    before = results["methods"][BASELINE]["metrics"]["test"]
     difference = results["methods"][selected]["versus_map"]["test"]["nll"]
     noise = (
         " (within noise)" if difference["low"] is None or difference["low"] <= 0 <= difference["high"] else ""
@@ -81,8 +82,10 @@ def comparison_verdict(results: Results, *, forced: bool) -> str:
 
 
 def evaluation_verdict(results: Results) -> str:
-    drift = "have drifted from" if results["drift"]["drifted"] else "show no drift from"
-    opening = f"These rows {drift} those that the predictor was tuned on"
+    opening = "This predictor saved nothing to test these rows for drift against"
+    if drift := results.get("drift"):
+        found = "have drifted from" if drift["drifted"] else "show no drift from"
+        opening = f"These rows {found} those that the predictor was tuned on"
     if "metrics" not in results["methods"][results["selected"]]:
         finding = "with no labels, its accuracy is unknown."
     else:
@@ -96,9 +99,10 @@ def base_rate_warnings(results: Results) -> list[str]:
     for name in results["splits"]:
         if (guess := _base_rate_nll(results, name)) is None:
             continue
-        before, after = _nll(results, BASELINE, name), _nll(results, selected, name)
+        own = BASELINE if BASELINE in results["methods"] else selected
+        before, after = _nll(results, own, name), _nll(results, selected, name)
         if outcome := _versus_guess(results, selected, name):
-            both = "" if selected == BASELINE else f" as it is, and {after:.4f} with {selected}"
+            both = "" if selected == own else f" as it is, and {after:.4f} with {selected}"
             warnings.append(
                 f"On {name} the model does {outcome} than always guessing that split's base rates (NLL {guess:.4f}): "
                 f"{before:.4f}{both}. Do not trust it there."

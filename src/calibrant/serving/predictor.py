@@ -1,53 +1,122 @@
-"""The predictor that users hold."""
+"""The predictor that users hold: a source, a fitted method and rules. It is the same for every kind of model."""
 
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any
 
 import pandas as pd
 
-from calibrant.core.arguments import PathLike, as_names, decoding
-from calibrant.data import Columns
-from calibrant.serving.service import Service
+from calibrant.core.encoded import Encoded, Progress, no_progress
+from calibrant.core.errors import InputError
+from calibrant.core.options import Option, PathLike, Reading, Reopening
+from calibrant.core.prediction import Prediction
+from calibrant.core.signature import public
+from calibrant.data import Columns, Table
+from calibrant.models.processes import ALONE, Processes
+from calibrant.sources.base import Cost, Run
+from calibrant.sources.frames import beside
+from calibrant.sources.rows import Split
+from calibrant.storage.package import Package, save_package
+from calibrant.storage.records import predictor_folder, read_record
+
+log = logging.getLogger("calibrant")
 
 
 class Predictor:
     """A model with a fitted method and its decision rules. `compare`, `fit` and `load` make these."""
 
-    def __init__(self, service: Service) -> None:
-        self._service = service
+    def __init__(self, package: Package) -> None:
+        self.package, self.source = package, package.source
 
     @property
     def method(self) -> str:
-        return self._service.method
+        return self.package.method
 
     @property
     def task(self) -> str:
-        return self._service.task
+        return self.source.task.name
 
     @property
     def labels(self) -> list[str]:
-        return list(self._service.labels)
+        return [] if self.source.task.judged else list(self.source.task.labels)
 
-    @decoding
-    def predict(
-        self,
-        data: Any,
-        *,
-        text_column: str | None = None,
-        text_pair_column: str | None = None,
-        score_columns: str | Sequence[str] | None = None,
-        encoding: str | None = None,
-    ) -> pd.DataFrame:
+    @public(without=Reading.of_labels)
+    def predict(self, data: Annotated[Any, Option("FILE", "")], *, reading: Reading) -> pd.DataFrame:
         """The rows of `data`, in order and with their own columns, and the predictions beside them."""
-        frames = self._service.frames(
-            data, Columns(text=text_column, text_pair=text_pair_column, scores=as_names(score_columns))
-        )
-        frame = pd.concat(frames, ignore_index=True)
-        return frame.set_axis(data.index) if isinstance(data, pd.DataFrame | pd.Series) else frame
+        return self.whole(data, reading.columns)
 
     def save(self, path: PathLike, *, include_model: bool = False) -> None:
         """Write a folder for `load`. With `include_model`, it needs nothing else."""
-        self._service.save(path, include_model)
+        save_package(path, self.package, include_model)
 
     def __repr__(self) -> str:
         return f"<calibrant.Predictor: {self.method}, {self.task}>"
+
+    # The rest is for calibrant's own use.
+
+    @property
+    def layers(self) -> list[str]:
+        """The depths that the method and the rules read."""
+        return list(dict.fromkeys([*self.package.predictor.layers, *self.package.policy.layers]))
+
+    def run(
+        self,
+        split: Split,
+        *,
+        cache: bool = False,
+        progress: Progress = no_progress,
+        processes: Processes = ALONE,
+    ) -> tuple[Encoded, Prediction, Cost]:
+        """One pass that keeps only the layers in use, and the method's prediction from it."""
+        fitted = self.package.predictor
+        run = Run(
+            layers=self.layers, cache=cache, progress=progress, processes=processes, watcher=fitted.watcher
+        )
+        encoded, cost = self.source.encode(split, run)
+        return encoded, fitted.predict(encoded, self.source.runner), cost
+
+    def frame(self, encoded: Encoded, prediction: Prediction) -> pd.DataFrame:
+        return self.source.frame(encoded, prediction, self.package.policy.apply(encoded, prediction))
+
+    def whole(self, data: Any, columns: Columns, processes: Processes = ALONE) -> pd.DataFrame:
+        frame = pd.concat(self.frames(data, columns, processes), ignore_index=True)
+        return frame.set_axis(data.index) if isinstance(data, pd.DataFrame | pd.Series) else frame
+
+    def frames(self, data: Any, columns: Columns, processes: Processes = ALONE) -> Iterator[pd.DataFrame]:
+        """The input's rows with their predictions, a chunk at a time."""
+        truncated, warned = 0, set[str]()
+        for number, chunk in enumerate(self.source.stream(data, columns)):
+            if isinstance(chunk, Table) and not len(chunk):
+                yield beside(chunk.frame, self.frame(*self.run(self.source.sample())[:2])[:0])
+                return
+            split = self.source.read(chunk, "input", "none", columns)
+            if number == 0:  # Later chunks are read as the first was.
+                columns = split.rows.columns
+                log.info(split.rows.note)
+            for warning in (text for text in split.rows.warnings if text not in warned):
+                log.warning(warning)
+                warned.add(warning)
+            encoded, prediction, cost = self.run(split, processes=processes)
+            truncated += cost.truncated
+            frame = self.frame(encoded, prediction)
+            yield beside(chunk.frame, frame) if isinstance(chunk, Table) else frame
+        for warning in self.source.truncation_warning("input", truncated):
+            log.warning(warning)
+
+
+def open_predictor(given: PathLike | Predictor, options: Reopening) -> Predictor:
+    """The predictor in a folder or in a command's output, or one that is open already."""
+    if isinstance(given, Predictor):
+        for name in ("model", "adapter", "member", "dtype", "device"):
+            if getattr(options, name) is not None:
+                raise InputError(
+                    f"The predictor is already open, so {name} has no effect. Pass it to load instead."
+                )
+        return given
+    record = read_record(folder := predictor_folder(given))
+    if not isinstance(record, Package):
+        raise InputError(
+            f"{folder} holds a {record.tag!r} record, not a predictor. Give a predictor's folder."
+        )
+    return Predictor(replace(record, source=record.source.reopen(folder, options)))

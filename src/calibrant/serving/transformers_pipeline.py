@@ -7,12 +7,10 @@ from typing import Any
 import pandas as pd
 from transformers import TextClassificationPipeline
 
-from calibrant.commands.predict import opened_predictor
-from calibrant.core.arguments import PathLike
 from calibrant.core.errors import InputError
+from calibrant.core.options import PathLike, Reopening
 from calibrant.models import TextInputs, huggingface
-from calibrant.serving.deployed import Deployed
-from calibrant.serving.predictor import Predictor
+from calibrant.serving.predictor import Predictor, open_predictor
 
 _ROWS_AT_ONCE = 256
 _EXTRAS = ("epistemic", "abstain", "set", "ood_score", "ood")
@@ -24,8 +22,8 @@ def pipeline(predictor: PathLike | Predictor) -> TextClassificationPipeline:
     The predicted labels come first. Each result also has the row's `abstain`, `ood` and the like, where the
     predictor has them, and for a multi-label task its `prediction` and `confidence`.
     """
-    opened = opened_predictor(predictor, model=None, adapter=None, member=None, device=None)
-    model = opened._service.encoder.model if isinstance(opened._service, Deployed) else None
+    opened = open_predictor(predictor, Reopening())
+    model = opened.source.network
     if model is None or not model.takes_text or opened.task == "multiple-choice":
         raise InputError(
             "Only the predictor of a text classifier can be a pipeline. Use its predict instead."

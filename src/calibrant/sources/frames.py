@@ -5,6 +5,7 @@ from itertools import compress
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from calibrant.core.prediction import Prediction
@@ -22,30 +23,32 @@ def _members(task: Task, chosen: Tensor) -> list[list[str]]:
     return [list(compress(task.labels, row)) for row in chosen.tolist()]
 
 
-def prediction_frame(task: Task, prediction: Prediction, decisions: Mapping[str, Tensor]) -> pd.DataFrame:
-    """`decisions` are those of `Policy.apply`. A wide one is a regression's value for each output, or a label set."""
-    columns: dict[str, Any] = {}
-    wide = {name: values for name, values in decisions.items() if values.ndim == 2 and name != "prediction"}
+def prediction_frame(task: Task, prediction: Prediction, decided: Mapping[str, Tensor]) -> pd.DataFrame:
+    """A rule's column of (rows, labels) becomes a list of labels if it is true or false, or else one for each."""
+    parts: dict[str, Any] = {"prediction": decided["prediction"]}
     if prediction.variance is not None:
-        for key, values in {"prediction": prediction.mean, "std": prediction.variance.sqrt(), **wide}.items():
-            names = [key] if task.width == 1 else [f"{key}_{label}" for label in task.labels]
-            columns |= dict(zip(names, values.T, strict=True))
-        rest: dict[str, Any] = {name: values for name, values in decisions.items() if values.ndim == 1}
+        parts["std"] = prediction.variance.sqrt()
+        parts |= {name: values for name, values in decided.items() if values.ndim == 2}
     else:
-        probs = list(prediction.mean.T)
-        probs = [1 - probs[0], probs[0]] if task.kind == "binary" else probs
-        rest = {**decisions, **{name: _members(task, chosen) for name, chosen in wide.items()}}
-        columns = {
-            "prediction": label_names(task, rest.pop("prediction")),
-            "confidence": rest.pop("confidence"),
-        }
-        columns |= {f"p_{label}": column for label, column in zip(task.labels, probs, strict=True)}
-        columns["entropy"] = prediction.total
+        probs = (
+            torch.cat([1 - prediction.mean, prediction.mean], 1) if task.kind == "binary" else prediction.mean
+        )
+        parts = {"prediction": label_names(task, decided["prediction"]), "confidence": decided["confidence"]}
+        parts |= {"p": probs, "entropy": prediction.total}
     if prediction.epistemic is not None:
-        columns["epistemic"] = prediction.epistemic
-    return pd.DataFrame(
-        {name: v.numpy() if isinstance(v, Tensor) else v for name, v in (columns | rest).items()}
-    )
+        parts["epistemic"] = prediction.epistemic
+    columns: dict[str, Any] = {}
+    for name, values in (parts | {name: decided[name] for name in decided if name not in parts}).items():
+        if not isinstance(values, Tensor):
+            columns[name] = values
+        elif values.ndim == 1:
+            columns[name] = values.numpy()
+        elif values.dtype == torch.bool:
+            columns[name] = _members(task, values)
+        else:
+            names = [name] if len(task.labels) == 1 else [f"{name}_{label}" for label in task.labels]
+            columns |= dict(zip(names, values.numpy().T, strict=True))
+    return pd.DataFrame(columns)
 
 
 def beside(given: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:

@@ -15,7 +15,7 @@ from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Rows
 from calibrant.data.cells import as_number, listed
-from calibrant.sources.reading import Split
+from calibrant.sources.rows import Split
 
 _LOG_LEVEL = math.log(1e-4)
 _HIGH = 0.4  # of the way from chance to no mistakes
@@ -32,7 +32,9 @@ def check_reading(task: Task, split: Split, logits: Tensor, *, may_have_shifted:
     So does a model that is sure of nothing and only fair in the best order, as random weights can be.
     """
     rows, scores = split.rows, logits.double().numpy()
-    if rows.targets is None or rows.coarse is not None or task.options or task.kind == "regression":
+    if rows.targets is None or rows.coarse is not None or not scores.shape[1]:
+        return []
+    if task.options or task.judged or task.kind == "regression":
         return []
     found = (
         _by_ranking(scores, rows.targets > 0.5)

@@ -2,19 +2,42 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from calibrant.core.errors import InputError
+from calibrant.core.options import Reopening
 from calibrant.core.records import Record
 from calibrant.data.cells import counted
 from calibrant.models import Model, hub
 from calibrant.models.adapter import Adapter
 from calibrant.models.adapter_files import is_adapter_folder, merged_adapter
-from calibrant.storage.folders import OutputFolder
-from calibrant.storage.package import ModelReference
-from calibrant.storage.records import INDEX, write_record
+
+
+@dataclass(frozen=True)
+class ModelReference(Record, tag="model-reference"):
+    """Where a model is, and the fingerprints that it must have.
+
+    `source` is a hub name or an absolute folder, a folder inside the predictor's if `included`, or None for a
+    module that was only ever in memory. `adapter` is the same for its adapter, if `adapter_fingerprint` says
+    that it has one. `revision` and `adapter_revision` are their commits on the hub, and a name that has one may
+    go on with a folder in the repository. `dtype` is the precision to run in, or None to go by the device.
+    `edition` says how rows were read: see `Network.follow_edition`.
+    """
+
+    name: str
+    source: str | None
+    included: bool
+    fingerprint: str
+    tokenizer_fingerprint: str | None
+    max_length: int | None
+    adapter: str | None = None
+    adapter_fingerprint: str | None = None
+    revision: str | None = None
+    adapter_revision: str | None = None
+    dtype: str | None = "auto"
+    edition: int = 1
 
 
 class Weights(Protocol):
@@ -45,7 +68,7 @@ def reference_to(model: Weights) -> ModelReference:
         dtype=model.dtype,
         edition=getattr(model, "edition", 1),
     )
-    if (adapter := _adapter_of(model)) is None:
+    if (adapter := adapter_of(model)) is None:
         return reference
     return replace(
         reference,
@@ -55,64 +78,50 @@ def reference_to(model: Weights) -> ModelReference:
     )
 
 
-def _adapter_of(model: Weights) -> Adapter | None:
+def adapter_of(model: Weights) -> Adapter | None:
     return getattr(model, "adapter", None)
-
-
-def predictor_output(path: str | os.PathLike[str]) -> OutputFolder:
-    return OutputFolder(path, "predictor", [INDEX])
-
-
-def save_with_models(
-    path: str | os.PathLike[str],
-    models: Sequence[Weights],
-    include_model: bool,
-    record_with: Callable[[tuple[ModelReference, ...]], Record],
-) -> None:
-    """Save the record that refers to `models`. A model that lives in this very folder stays included."""
-    output, references = predictor_output(path), []
-    bases: dict[object, str] = {}
-    with output.replace() as staging:
-        for index, model in enumerate(models):
-            name, reference = f"member-{index}" if index else "model", reference_to(model)
-            places = (Path(place) for place in (model.source, reference.adapter) if place is not None)
-            if include_model or any(map(output.owns, places)):
-                base = name
-                if (adapter := _adapter_of(model)) is not None:  # Adapters on one base share its folder.
-                    base = bases.setdefault((adapter.fingerprints[0], model.tokenizer_fingerprint), name)
-                    adapter.save(staging / f"{name}-adapter")
-                    reference = replace(reference, adapter=f"{name}-adapter", adapter_revision=None)
-                if base == name:
-                    model.save(staging / name)
-                reference = replace(
-                    reference, name=Path(model.name).name, source=base, included=True, revision=None
-                )
-            references.append(reference)
-        write_record(staging, record_with(tuple(references)))
 
 
 def reopen(
     references: Sequence[ModelReference],
     folder: Path,
-    model: Any,
-    members: Sequence[Any],
-    opener: Callable[[Any, ModelReference], W],
+    options: Reopening,
+    opener: Callable[[Any, Any, dict[str, Any]], W],
 ) -> tuple[W, ...]:
-    """Open each referenced model, or what the user gave in its place, and check that it is the same."""
+    """Open each referenced model, or what the user gave in its place, and check that it is the same.
+
+    `opener` takes a model, its adapter, and the other arguments of `open_model` that run it as it was fitted.
+    """
+    model, members, references = options.model, options.members, _following(references, options.model)
     if model is not None and not references:
-        raise InputError(f"{folder} was fitted on scores, so it takes no model. Leave the model out.")
+        raise InputError(
+            f"{folder} was fitted on a table of numbers, so it takes no model. Leave the model out."
+        )
+    if options.adapter is not None and not (references and references[0].adapter_fingerprint):
+        raise InputError(f"{folder} was fitted without an adapter. Leave --adapter out.")
     if members and len(members) != len(references) - 1:
         raise InputError(
             f"{folder} was fitted with {counted(max(len(references) - 1, 0), 'member')}, not {len(members)}. "
             "--member only says where they have moved: give them all, or none."
         )
     given = [model, *(members or [None] * len(references))]
-    opened = []
+    opened: list[W] = []
     for index, (reference, source) in enumerate(zip(references, given, strict=False)):
         flag = "--member" if index else "--model"
-        one = opener(locate(reference, folder, flag) if source is None else hub.located(source), reference)
+        place = locate(reference, folder, flag) if source is None else hub.located(source)
+        adapter = None if index else options.adapter
+        if reference.adapter_fingerprint is not None:
+            place, adapter = _with_adapter(reference, folder, place, adapter, flag if index else "--adapter")
+        as_fitted = {
+            "dtype": options.dtype or reference.dtype,
+            "max_length": reference.max_length,
+            "fitted": True,
+        }
+        one = opener(place, adapter, options.running | as_fitted)
         if isinstance(one, Model):
             one.follow_edition(reference.edition)
+            if opened and isinstance(opened[0], Model):
+                one.share_base(opened[0])
         if reference.adapter_fingerprint not in (None, reference_to(one).adapter_fingerprint):
             raise InputError(
                 f"{one.name} does not have the adapter that the predictor {folder} was fitted with "
@@ -148,7 +157,7 @@ def locate(reference: ModelReference, folder: Path, flag: str) -> str:
     return hub.locate(place) if reference.included else hub.locate(reference.source)
 
 
-def with_adapter(
+def _with_adapter(
     reference: ModelReference, folder: Path, given: Any, adapter: Any, flag: str
 ) -> tuple[Any, Any]:
     """The model to open and its adapter. `given` is the base, or brings an adapter, as a folder or a PeftModel."""
@@ -173,7 +182,7 @@ def with_adapter(
     return given, own
 
 
-def following(references: Sequence[ModelReference], model: Any) -> list[ModelReference]:
+def _following(references: Sequence[ModelReference], model: Any) -> list[ModelReference]:
     """Members that are adapters on the model's base have moved with it, if `model` says where it is now."""
     if not isinstance(model, str | os.PathLike) or is_adapter_folder(model):
         return list(references)

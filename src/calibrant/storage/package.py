@@ -1,51 +1,51 @@
-"""What a saved predictor holds."""
+"""What a saved predictor holds, and its folder."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from calibrant.core.method import FittedMethod
+from calibrant.core.options import PathLike
 from calibrant.core.records import Record
-from calibrant.core.task import Task
-from calibrant.data import Columns, ScoreKind
 from calibrant.decisions.policy import Policy
-
-
-@dataclass(frozen=True)
-class ModelReference(Record, tag="model-reference"):
-    """Where a model is, and the fingerprints that it must have.
-
-    `source` is a hub name or an absolute folder, a folder inside the predictor's if `included`, or None for a
-    module that was only ever in memory. `adapter` is the same for its adapter, if `adapter_fingerprint` says
-    that it has one. `revision` and `adapter_revision` are their commits on the hub, and a name that has one may
-    go on with a folder in the repository. `dtype` is the precision to run in, or None to go by the device.
-    `edition` says how rows were read: see `Network.follow_edition`.
-    """
-
-    name: str
-    source: str | None
-    included: bool
-    fingerprint: str
-    tokenizer_fingerprint: str | None
-    max_length: int | None
-    adapter: str | None = None
-    adapter_fingerprint: str | None = None
-    revision: str | None = None
-    adapter_revision: str | None = None
-    dtype: str | None = "auto"
-    edition: int = 1
+from calibrant.sources.base import Source
+from calibrant.sources.references import adapter_of, reference_to
+from calibrant.storage.folders import OutputFolder
+from calibrant.storage.records import INDEX, write_record
 
 
 @dataclass(frozen=True)
 class Package(Record, tag="package"):
-    """A fitted method with its decision rules. `baseline` is the model as it is, for `evaluate` to compare with.
+    """A source, a fitted method and rules. `baseline` is the model as it is, if it gives scores of its own."""
 
-    `models` holds the model and then any ensemble members. It is empty if the inputs are `scores`.
-    """
-
-    task: Task
+    source: Source
     method: str
     predictor: FittedMethod
-    baseline: FittedMethod
+    baseline: FittedMethod | None
     policy: Policy
-    columns: Columns
-    scores: ScoreKind | None
-    models: tuple[ModelReference, ...]
+
+
+def predictor_output(path: PathLike) -> OutputFolder:
+    return OutputFolder(path, "predictor", [INDEX])
+
+
+def save_package(path: PathLike, package: Package, include_model: bool) -> None:
+    """A model that lives in this very folder stays included."""
+    output, references = predictor_output(path), []
+    bases: dict[object, str] = {}
+    with output.replace() as staging:
+        for index, model in enumerate(package.source.models):
+            name, reference = f"member-{index}" if index else "model", reference_to(model)
+            places = (Path(place) for place in (model.source, reference.adapter) if place is not None)
+            if include_model or any(map(output.owns, places)):
+                base = name
+                if (adapter := adapter_of(model)) is not None:  # Adapters on one base share its folder.
+                    base = bases.setdefault((adapter.fingerprints[0], model.tokenizer_fingerprint), name)
+                    adapter.save(staging / f"{name}-adapter")
+                    reference = replace(reference, adapter=f"{name}-adapter", adapter_revision=None)
+                if base == name:
+                    model.save(staging / name)
+                reference = replace(
+                    reference, name=Path(model.name).name, source=base, included=True, revision=None
+                )
+            references.append(reference)
+        write_record(staging, replace(package, source=replace(package.source, references=tuple(references))))

@@ -15,7 +15,7 @@ import torch
 from safetensors.torch import load, save
 
 from calibrant.core.errors import InputError
-from calibrant.core.records import RECORD_TYPES, Record
+from calibrant.core.records import RECORD_TYPES, UNSAVED, Record
 from calibrant.methods.registry import ENTRIES
 from calibrant.storage.migration import migrate
 
@@ -28,8 +28,11 @@ _RECORD_MODULES = (
     "calibrant.commands.audit_bias.circuits.ablation",
     "calibrant.decisions.policy",
     "calibrant.methods.absent",
-    "calibrant.storage.answer",
-    "calibrant.storage.fuse",
+    "calibrant.methods.fusion.classifier",
+    "calibrant.methods.qa.score",
+    "calibrant.sources.answers",
+    "calibrant.sources.features",
+    "calibrant.sources.registry",
     "calibrant.storage.package",
 )
 
@@ -112,6 +115,7 @@ def _encode(value: Any, path: str, tensors: dict[str, torch.Tensor]) -> Any:
         parts = {
             f.name: _encode(getattr(value, f.name), f"{path}.{f.name}", tensors)
             for f in dataclasses.fields(value)
+            if f.metadata != UNSAVED
         }
         return {"$record": value.tag, **parts}
     if isinstance(value, torch.Tensor):

@@ -2,7 +2,7 @@ import pytest
 
 import calibrant
 from calibrant.data.qa_judges import Question
-from calibrant.models.qa.evidence import Reading
+from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.opening import open_answerer
 from tests.commands.answer import toys
 
@@ -16,7 +16,7 @@ def folder(tmp_path_factory):
 def labelled(folder):
     """The model is right just when its answer is short, which its own probability cannot know."""
     rows = toys.rows(130, each=2)
-    answers = open_answerer(folder, Reading()).answer(
+    answers = open_answerer(folder, Asking()).answer(
         [Question(row["question"], row["context"]) for row in rows]
     )
     for row, answer in zip(rows, answers, strict=True):

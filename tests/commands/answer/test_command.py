@@ -1,4 +1,3 @@
-import inspect
 import json
 import shutil
 from pathlib import Path
@@ -9,7 +8,6 @@ import pytest
 
 import calibrant
 from calibrant.cli import main
-from calibrant.cli.answer import answer as command
 from calibrant.models.qa.answerer import Answerer
 from tests.commands.answer import toys
 
@@ -102,13 +100,7 @@ def test_the_commands(folder, labelled, tmp_path, capsys):
     assert "&lt;script&gt;" in page and "<script>" not in page
     assert run("predict", out, val, "--out", answers) == 0
     assert pd.read_csv(answers)["abstain"].tolist() == [True] * 60
-    assert run("evaluate", out, val, "--out", tmp_path / "evaluated") == 2
-
-
-def test_flags_and_arguments_agree():
-    flags, arguments = (inspect.signature(each).parameters for each in (command, calibrant.answer))
-    assert set(arguments) - set(flags) == {"tokenizer"}
-    assert all(flags[name].default == arguments[name].default for name in flags if name != "out")
+    assert run("evaluate", out, val, "--out", tmp_path / "evaluated") == 0
 
 
 @pytest.mark.parametrize(
@@ -118,13 +110,13 @@ def test_flags_and_arguments_agree():
         ({"methods": "ensemble"}, "--member"),
         ({"passes": 5}, "no effect"),
         ({"passes": 1, "methods": "mc-dropout"}, "at least 2"),
-        ({"min_accuracy": 95}, "below 1"),
+        ({"min_accuracy": 95}, "between 0 and 1"),
         ({"judge": "gpt"}, "Unknown judge"),
         ({"prompt": "Answer:"}, "has no {question}"),
         ({"prompt": "{question}"}, "lacks {context}"),
         ({"prompt": toys.PROMPT}, "writes nothing"),
         ({"holdout": toys.rows(2)}, "--min-accuracy"),
-        ({"val": toys.rows(1)}, "Give more questions"),
+        ({"val": toys.rows(1)}, "Give more rows"),
         ({"test": [{"question": "w1", "answer": "w2"}]}, "Only one of val and test"),
         ({"test": [*toys.rows(1), {"question": "w1", "answers": "w2"}]}, "has no passage"),
     ],

@@ -1,15 +1,18 @@
 import json
 import re
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from calibrant.commands.answer.splitting import lay_out_questions
+import calibrant
 from calibrant.core.errors import InputError
-from calibrant.data.qa import QuestionColumns, read_labelled
+from calibrant.data import Columns
+from calibrant.data.qa import read_questions
 from calibrant.data.qa_judges import JUDGES, Question, choose_judge, word_f1, words
+from calibrant.sources.answers import Answers
 from tests.commands.answer import toys
 
 TEXTS = st.text("abt he.,'\"-éÉ|;[]\n", min_size=1, max_size=20).filter(str.strip)
@@ -17,7 +20,9 @@ PROPERTY = settings(derandomize=True, deadline=None, max_examples=60)
 
 
 def read(source, **columns):
-    return read_labelled(source, "val", QuestionColumns(**columns))
+    named = Columns(*map(columns.get, ("question", "context", "answer", "group")))
+    rows, questions = read_questions(Answers.open_rows(source, "val", "required"), named, None, "required")
+    return SimpleNamespace(questions=questions, **vars(rows))
 
 
 @PROPERTY
@@ -139,25 +144,25 @@ def test_bad_rows_are_named(row, message):
         read([row])
 
 
-def test_splits_keep_passages_and_groups_whole():
+def test_splits_keep_passages_and_groups_whole(folder):
     rows = [row | {"topic": str(index // 9)} for index, row in enumerate(toys.rows(60))]
     for column, key in ((None, "context"), ("topic", "topic")):
-        parts = lay_out_questions({"val": read(rows, group=column)}, holdout=True, seed=0).parts
-        held = [{rows[row][key] for row in part.rows} for part in parts.values()]
+        result = calibrant.answer(folder, val=rows, group_column=column, methods="map", min_accuracy=0.5)
+        parts = [result.predictions("map", split).index for split in ("val", "test", "holdout")]
+        held = [{rows[row][key] for row in part} for part in parts]
         assert sum(map(len, held)) == len(set.union(*held))
-        assert sorted(row for part in parts.values() for row in part.rows) == list(range(len(rows)))
+        assert sorted(row for part in parts for row in part) == list(range(len(rows)))
 
 
-def test_no_guarantee_rests_on_a_passage_of_val():
+def test_no_guarantee_rests_on_a_passage_of_val(folder):
     rows = toys.rows(40)
-    splits = {"val": read(rows[:61]), "holdout": read(rows[61:]), "test": read(rows[:2])}
-    layout = lay_out_questions(splits, holdout=True, seed=0)
-    assert len(layout.parts["holdout"]) == len(rows) - 63
-    assert "2 of the 2 test questions" in layout.warnings[0]
-    assert "Left out of holdout: 2" in layout.warnings[1]
+    splits = {"val": rows[:61], "holdout": rows[61:], "test": rows[:2]}
+    result = calibrant.answer(folder, **splits, methods="map", min_accuracy=0.5)
+    assert result.results["splits"]["holdout"]["rows"] == len(rows) - 63
+    assert "2 of the 2 test rows" in str(result.warnings) and "Left out of holdout: 2" in str(result.warnings)
 
 
-def test_one_document_is_split_by_question_with_a_warning():
-    layout = lay_out_questions({"val": read(toys.rows(1, each=30))}, holdout=False, seed=0)
-    assert len(layout.parts["test"]) == 10
-    assert "only for new questions about these same passages" in layout.warnings[0]
+def test_one_document_is_split_by_question_with_a_warning(folder):
+    result = calibrant.answer(folder, val=toys.rows(1, each=30), methods="map")
+    assert result.results["splits"]["test"]["rows"] == 10
+    assert "only for new questions about these same passages" in str(result.warnings)

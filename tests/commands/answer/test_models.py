@@ -9,7 +9,7 @@ from calibrant.core.errors import InputError
 from calibrant.data.qa_judges import Question
 from calibrant.models import weights
 from calibrant.models.dropout import FixedDropout
-from calibrant.models.qa.evidence import Reading, condense, rivals
+from calibrant.models.qa.evidence import Asking, condense, rivals
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.qa.noise import INSERTED_RATE, inserted_dropout
@@ -24,7 +24,7 @@ QUESTIONS = [Question(row["question"], row["context"]) for row in toys.rows(6, e
 def opened(kind="extractive", model=None, **reading):
     if kind != "extractive":
         reading = {"prompt": toys.PROMPT, "max_new_tokens": 5} | reading
-    return open_answerer(model or toys.model(kind), Reading(**reading), tokenizer=toys.tokenizer(kind))
+    return open_answerer(model or toys.model(kind), Asking(**reading), tokenizer=toys.tokenizer(kind))
 
 
 @pytest.mark.parametrize("allow_null", [False, True])
@@ -180,7 +180,7 @@ def test_the_cache_serves_subsets_and_survives_damage(monkeypatch):
 
 
 def test_a_long_prompt_loses_its_passage_and_never_its_question():
-    reader = GenerativeReader(toys.tokenizer("causal"), Reading("causal", 16, prompt=toys.PROMPT))
+    reader = GenerativeReader(toys.tokenizer("causal"), Asking("causal", 16, prompt=toys.PROMPT))
     prompt = reader.prompt(Question("w5 w6", "w1 " * 100))
     assert prompt.truncated and prompt.size <= 16
     assert reader.tokenizer.decode(prompt.ids).endswith("w1 w5 w6")
@@ -191,7 +191,7 @@ def test_a_long_prompt_loses_its_passage_and_never_its_question():
 def test_a_chat_template_wraps_the_prompt_and_braces_in_a_passage_stay_text():
     tokenizer = toys.tokenizer("causal")
     tokenizer.chat_template = "w0 {{ messages[0].content }} w9"
-    reader = GenerativeReader(tokenizer, Reading("causal", 16, prompt=toys.PROMPT))
+    reader = GenerativeReader(tokenizer, Asking("causal", 16, prompt=toys.PROMPT))
     assert tokenizer.decode(reader.prompt(Question("w5", "{question}")).ids) == "w0 [UNK] w5 w9"
 
 
@@ -212,4 +212,4 @@ def test_models_that_cannot_serve_are_refused(tmp_path):
     headless = {name: weight for name, weight in model.state_dict().items() if "qa_outputs" not in name}
     model.save_pretrained(tmp_path, state_dict=headless)
     with pytest.raises(InputError, match="untrained head"):
-        open_answerer(tmp_path, Reading(), tokenizer=toys.tokenizer())
+        open_answerer(tmp_path, Asking(), tokenizer=toys.tokenizer())

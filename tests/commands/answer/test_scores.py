@@ -6,16 +6,20 @@ import pytest
 import torch
 from scipy import special, stats
 
-from calibrant.methods.qa.fitting import Validation
+from calibrant.core.encoded import Encoded
+from calibrant.core.likelihood import Bernoulli
+from calibrant.core.method import Problem
+from calibrant.methods.crossfit import cross_fit
+from calibrant.methods.qa.fitting import AnswerMethod
 from calibrant.methods.qa.score import fixed_signals, head_signals
 from calibrant.methods.qa.spread import logit_variance, mutual_information
 from calibrant.methods.qa.steps import Layout
 from calibrant.methods.qa.variance import VarianceHead, fit_variance_head, noisy_log_prob
-from calibrant.metrics import aurc, risk_coverage
+from calibrant.metrics import Scorer, aurc, risk_coverage
 from calibrant.metrics.bootstrap import Bootstrap
 from calibrant.metrics.precision import accepted_at
-from calibrant.metrics.qa import AnswerScorer
-from calibrant.models.qa.evidence import CANDIDATES, Answer, Steps, condense, rivals
+from calibrant.models.qa.evidence import CANDIDATES, Answer, Answered, Steps, condense, rivals
+from calibrant.sources.answers import TASK
 
 
 def normal(*shape, seed=0):
@@ -108,9 +112,16 @@ def test_the_combiner_reads_layer_states_and_never_a_folds_own_labels():
     layers = normal(count, 2, 3, 4, seed=3)
     answers = list(map(made, normal(count, 1, 4), normal(count, 1, 3, seed=1), layers))
     right, folds = layers[:, :, 0, 0].sum(1) > 0, torch.arange(count) % 3
-    found = Validation(answers, right, folds, 0).cross_fit("combiner").out_of_fold
+
+    def out_of_fold(right):
+        val = Encoded(
+            torch.zeros(count, 1), targets=right[:, None].double(), inputs=Answered(answers, answers)
+        )
+        return cross_fit(AnswerMethod("combiner"), Problem(Bernoulli(), val, folds)).out_of_fold.mean[:, 0]
+
+    found = out_of_fold(right)
     assert aurc(found, ~right) < 0.6 * aurc(fixed_signals(answers)["map/probability"], ~right)
-    flipped = Validation(answers, right ^ (folds == 0), folds, 0).cross_fit("combiner").out_of_fold
+    flipped = out_of_fold(right ^ (folds == 0))
     assert torch.equal(found[folds == 0], flipped[folds == 0])
     assert not torch.allclose(found[folds == 1], flipped[folds == 1])
 
@@ -137,8 +148,12 @@ def test_coverage_at_an_accuracy():
 def test_ranking_metrics_ignore_a_rising_transform_and_favour_errors_last():
     scores = normal(60)
     right = scores + normal(60, seed=1) > 0
-    scorer = AnswerScorer(right, np.arange(60) // 3, scores, 0)
-    same, best = scorer.score(scores.exp()), scorer.score(right * 10 + scores.sigmoid())
+    scorer = Scorer(TASK, right[:, None].double(), groups=torch.arange(60) // 3)
+    own, *others = (
+        scorer.score(Bernoulli().point(z[:, None]))
+        for z in (scores, scores.exp(), right * 10 + scores.sigmoid())
+    )
+    same, best = (one.estimates | {"aurc_change": scorer.aurc_change(one, own)} for one in others)
     assert same["aurc_change"] == {"value": 0, "low": 0, "high": 0}
     assert same["aurc"]["value"] == pytest.approx(aurc(scores, ~right))
     assert best["aurc_change"]["value"] == pytest.approx(best["aurc"]["value"] / same["aurc"]["value"] - 1)

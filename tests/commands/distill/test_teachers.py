@@ -9,12 +9,11 @@ from calibrant.commands.distill.panel import Calibration, Panel
 from calibrant.commands.distill.teachers import agree_on_task, open_teachers, with_draws
 from calibrant.core.encoded import no_progress
 from calibrant.core.likelihood import Bernoulli, Categorical
-from calibrant.data import read_table
+from calibrant.core.options import Reopening
+from calibrant.data import Columns, read_table
 from calibrant.models import TextInputs
 from calibrant.models.anatomy import Anatomy
 from calibrant.models.processes import ALONE
-from calibrant.serving.deployed import LoadOptions
-from calibrant.sources.reading import Reader
 from tests.tiny_models import tiny_classifier, tiny_module, tiny_tokenizer
 from tests.training.samples import logits_of, rows
 
@@ -23,9 +22,9 @@ TEXTS = rows(12, 5).text.tolist()
 
 
 def opened(given, kind="multiclass", draws=None, names=None):
-    teachers = open_teachers(given, LoadOptions(), None)
+    teachers = open_teachers(given, Reopening(), None)
     task, teachers, warnings = agree_on_task(
-        teachers, Reader(), read_table(rows(20, 1, kind), "val"), names, None
+        teachers, Columns(), read_table(rows(20, 1, kind), "val"), names, None
     )
     return task, teachers if draws is None else with_draws(teachers, draws, 0), warnings
 
@@ -128,9 +127,9 @@ def test_a_saved_predictor_teaches_its_own_probabilities_and_is_run_once(tmp_pat
 
 def test_draws_from_a_laplace_posterior_have_its_mean_and_variance(tmp_path):
     model, count = tiny_classifier(tmp_path / "model", labels=LABELS), 2000
-    service = calibrant.fit(model, "laplace", val=rows(30), detector="none")._service
+    service = calibrant.fit(model, "laplace", val=rows(30), detector="none")
     found, _ = scored([service, model], draws=count)
-    encoded = service.encoder.model.encode(TextInputs(TEXTS)).encoded
+    encoded = service.source.network.encode(TextInputs(TEXTS)).encoded
     mean, variance = service.package.predictor.outputs(encoded, None).float()
     draws = found[:, :count]
     assert ((draws.mean(1) - mean).abs() < 4.5 * (variance / count).sqrt() * 2).all()

@@ -9,7 +9,7 @@ from torch import nn
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
 from calibrant.models import TensorInputs, open_model
-from calibrant.sources.encoding import Encoder
+from calibrant.sources.classifier import Classifier
 from tests.methods.problems import draw_targets, normal, problem_of, seeded
 
 RANK, SCALE, SIZE = 2, 1.5, 5
@@ -68,7 +68,7 @@ def encoded(module, x, kind="multiclass"):
     """The rows, and the runner."""
     model = open_model(module, layers=[])
     rows = model.encode(TensorInputs({"0": x}), cache=False).encoded
-    return rows, Encoder(Task(kind, tuple(map(str, range(rows.logits.shape[1])))), (model,))
+    return rows, Classifier(task=Task(kind, tuple(map(str, range(rows.logits.shape[1])))), models=(model,))
 
 
 def problem_on(module, kind="multiclass", rows=100, positions=2, train=True):

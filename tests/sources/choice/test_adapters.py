@@ -11,7 +11,8 @@ import torch
 import calibrant
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.engine.choices import choice_of
-from calibrant.engine.setup import Request, check, encode
+from calibrant.engine.request import request_of
+from calibrant.engine.setup import check, encode
 from calibrant.methods.scaling.temperature import Temperature
 from calibrant.models import open_model, weights
 from calibrant.models.ensemble import open_ensemble
@@ -215,9 +216,9 @@ def test_a_merged_model_is_unmerged_only_when_a_method_needs_it(tmp_path):
     wrapped.merge_and_unload().save_pretrained(run)
     tiny_tokenizer("gpt2").save_pretrained(run)
     (run / "training.json").write_text("{}")
-    request = Request(model=run, val=VAL)
-    assert request.serving([choice_of("stack")]).adapter is None
-    assert request.serving([choice_of("tfb")]).adapter == run / "adapter"
+    request = request_of({"model": run, "val": VAL})
+    assert request.serving([choice_of("stack")]).loading.adapter is None
+    assert request.serving([choice_of("tfb")]).loading.adapter == run / "adapter"
 
     fitted = calibrant.fit(run, "map", adapter=run / "adapter", **QUICK)
     fitted.save(tmp_path / "whole", include_model=True)
@@ -243,7 +244,9 @@ def test_unlabelled_rows_reach_methods_without_labels_or_holdout_rows(tmp_path, 
     holdout = reviews(10, 2)
     pool = pd.concat([reviews(5, 3), holdout[:2]]).assign(label="nonsense")
     other = tiny_classifier(tmp_path / "another")
-    request = Request(model=other, adapter=adapter, val=VAL, holdout=holdout, unlabelled=pool)
+    request = request_of(
+        {"model": other, "adapter": adapter, "val": VAL, "holdout": holdout, "unlabelled": pool}
+    )
     setup = encode(check(request, needs_test=False), lambda *_: None)
     assert setup.problem.unlabelled.texts == list(pool.text[:5])
     assert setup.problem.runner.adapter == str(adapter)

@@ -1,75 +1,81 @@
-"""`answer`."""
+"""`answer`: `compare`, for the source whose unit is "is this answer right?"."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.commands.answer.run import AnswerRequest, run_answer
-from calibrant.core.arguments import PathLike, as_list, decoding
-from calibrant.data.qa import QuestionColumns
-from calibrant.engine.progress import progress_bar
-from calibrant.engine.results import Comparison, check_output
+from calibrant.core.errors import InputError
+from calibrant.core.options import Chance, Loading, Names, Option, Options, Out, Reading, Splits
+from calibrant.core.settings import check_count
+from calibrant.core.signature import public
+from calibrant.decisions.targets import Targets
+from calibrant.methods.qa.registry import SCORES
+
+if TYPE_CHECKING:
+    from calibrant.engine.results import Comparison
+
+_METHODS = f"From {', '.join(SCORES)}. The default leaves out those with dropout passes."
+_OWN = ("val", "test", "holdout", "min_accuracy", "confidence", "group_column", "encoding")
+_UNUSED = [name for group in (Splits, Targets, Reading) for name in group.names() if name not in _OWN]
 
 
-@decoding
-def answer(
-    model: Any,
-    *,
-    val: Any,
-    test: Any = None,
-    holdout: Any = None,
-    methods: str | Sequence[str] | None = None,
-    member: Any = None,
-    passes: int | None = None,
-    min_accuracy: float | None = None,
-    confidence: float = 0.9,
-    judge: str | None = None,
-    question_column: str | None = None,
-    context_column: str | None = None,
-    answer_column: str | None = None,
-    group_column: str | None = None,
-    prompt: str | None = None,
-    max_length: int | None = None,
-    max_new_tokens: int | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
-    seed: int = 0,
-    encoding: str | None = None,
-    revision: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-    out: PathLike | None = None,
-) -> Comparison:
-    """Give a question-answering model a confidence for each answer, chosen by out-of-fold AURC on `val`.
+@dataclass(frozen=True, kw_only=True)
+class Answering(Options):
+    topic = "Questions and answers"
 
-    `model` is the name or folder of an extractive, causal or encoder-decoder transformers model, or the model
-    itself. Each split is SQuAD's JSON, TruthfulQA's CSV, or any table of questions and answers.
-    With `out`, the report, results and predictor are written there. docs/answer.md describes every argument.
-    """
-    request = AnswerRequest(
-        model=model,
-        val=val,
-        test=test,
-        holdout=holdout,
-        methods=methods,
-        member=as_list(member),
-        passes=passes,
-        min_accuracy=min_accuracy,
-        confidence=confidence,
-        judge=judge,
-        columns=QuestionColumns(question_column, context_column, answer_column, group_column),
-        prompt=prompt,
-        max_length=max_length,
-        max_new_tokens=max_new_tokens,
-        tokenizer=tokenizer,
-        trust_remote_code=trust_remote_code,
-        revision=revision,
-        dtype=dtype,
-        device=device,
-        seed=seed,
+    methods: Annotated[Names | None, Option("A,B|all", _METHODS)] = None
+    passes: Annotated[int | None, Option("N", "Dropout passes for each question. The default is 10.")] = None
+    judge: Annotated[
+        str | None, Option("NAME", "What counts as right: exact-match, f1, contains or closest-reference.")
+    ] = None
+    question_column: Annotated[str | None, Option("C", "The column of questions, if it is not found.")] = None
+    context_column: Annotated[str | None, Option("C", "The column of passages, if it is not found.")] = None
+    answer_column: Annotated[str | None, Option("C", "The column of right answers, if it is not found.")] = (
+        None
     )
-    check_output(out, "answer", predictor=True)
-    with progress_bar() as progress:
-        result = Comparison(*run_answer(request, progress))
-    if out is not None:
-        result.save(out)
-    return result
+    prompt: Annotated[
+        str | None, Option("TEXT", "A generative model's prompt, with {question} and {context}.")
+    ] = None
+    max_new_tokens: Annotated[int | None, Option("N", "Tokens in a generated answer. The default is 32.")] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        check_count("passes", self.passes, least=2, optional=True)
+        check_count("max_new_tokens", self.max_new_tokens, optional=True)
+        if self.prompt is not None and "{question}" not in str(self.prompt):
+            raise InputError(
+                f"The prompt {self.prompt!r} has no {{question}}. Put that where the question goes."
+            )
+
+
+@public(without=[*_UNUSED, "scores", "adapter", "layers"])
+def answer(
+    model: Annotated[Any, Option("MODEL", "An extractive or generative model's name or folder.")],
+    *,
+    splits: Splits,
+    answering: Answering,
+    targets: Targets,
+    reading: Reading,
+    loading: Loading,
+    chance: Chance,
+    out: Out = None,
+) -> "Comparison":
+    """Teach a question-answering model when not to answer.
+
+    Each answer gets a confidence, by the score with the lowest out-of-fold AURC on val. Each split is SQuAD's JSON,
+    TruthfulQA's CSV, or any table of questions and answers.
+
+    Example:
+        calibrant answer distilbert/distilbert-base-cased-distilled-squad --val dev.json --min-accuracy 0.9 --out run
+    """
+    from calibrant.commands.answer.run import run_answer
+    from calibrant.engine.results import Comparison, finished
+
+    return finished(
+        "answer",
+        out,
+        lambda progress: Comparison(
+            *run_answer(model, splits, answering, targets, reading, loading, chance.seed, progress)
+        ),
+        predictor=True,
+    )

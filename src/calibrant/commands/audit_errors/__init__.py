@@ -5,14 +5,12 @@ from typing import Any
 
 from calibrant.commands.audit_errors.estimation.audit import Settings
 from calibrant.commands.audit_errors.run import COMMAND, run_errors
-from calibrant.commands.predict import opened_predictor
 from calibrant.core.arguments import PathLike, as_names, decoding
-from calibrant.core.errors import InputError
+from calibrant.core.options import Reopening
 from calibrant.data import Columns
 from calibrant.engine.progress import progress_bar
 from calibrant.engine.results import Result, check_output
-from calibrant.serving.deployed import Deployed
-from calibrant.serving.predictor import Predictor
+from calibrant.serving.predictor import Predictor, open_predictor
 
 
 @decoding
@@ -56,17 +54,17 @@ def audit_errors(
         seed=seed,
     )
     check_output(out, COMMAND)
-    opened = opened_predictor(
+    opened = open_predictor(
         predictor,
-        model=model,
-        adapter=adapter,
-        member=member,
-        trust_remote_code=trust_remote_code,
-        dtype=dtype,
-        device=device,
+        Reopening(
+            model=model,
+            adapter=adapter,
+            member=member,
+            trust_remote_code=trust_remote_code,
+            dtype=dtype,
+            device=device,
+        ),
     )
-    if not isinstance(opened._service, Deployed):
-        raise InputError("audit errors takes a classifier's predictor from compare, fit or distill.")
     columns = Columns(
         text=text_column,
         text_pair=text_pair_column,
@@ -76,9 +74,7 @@ def audit_errors(
     )
     names = as_names(features)
     with progress_bar() as progress:
-        result = Result(
-            run_errors(opened._service, data, columns, names, propensity_column, settings, progress)
-        )
+        result = Result(run_errors(opened, data, columns, names, propensity_column, settings, progress))
     if out is not None:
         result.save(out)
     return result

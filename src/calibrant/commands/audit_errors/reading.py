@@ -12,13 +12,12 @@ from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Columns, Table
 from calibrant.data.cells import as_text, counted, is_blank, listed, read_numbers
-from calibrant.data.columns import free_columns, named_columns
-from calibrant.data.labels import LabelColumns, locate_labels, no_labels
+from calibrant.data.columns import named_columns
+from calibrant.data.labels import no_labels
 from calibrant.data.names import is_id_name
-from calibrant.data.options import find_questions
 from calibrant.data.vocabulary import Vocabulary
-from calibrant.serving.deployed import Deployed
-from calibrant.sources.reading import Arrays, Split
+from calibrant.sources.base import Source
+from calibrant.sources.rows import Arrays, Split
 
 LEAST_LABELS = 20
 _ADDED_BY_PREDICT = ("prediction", "confidence", "entropy", "epistemic", "abstain", "set", "ood_score", "ood")
@@ -39,10 +38,9 @@ class PartlyLabelled:
 
 
 def read_partly_labelled(
-    deployed: Deployed, data: Any, columns: Columns, features: Sequence[str], propensity: str | None
+    source: Source, data: Any, columns: Columns, features: Sequence[str], propensity: str | None
 ) -> PartlyLabelled:
-    reader, task, usual = deployed.reader(columns), deployed.package.task, deployed.package.columns
-    opened = reader.open(data, "input", "required")
+    task, opened = source.task, source.open(data, "input", "required", columns)
     if isinstance(opened, Arrays):
         if features or propensity:
             raise InputError("features and propensity_column work only on tables. Give a DataFrame.")
@@ -50,26 +48,27 @@ def read_partly_labelled(
         labelled = ~pd.isna(labels).reshape(len(labels), -1).all(1)
         _check_enough(labelled, "The input")
         labels[~labelled] = labels[labelled][0]
-        split = reader.read(replace(opened, labels=labels), "input", task, "required")
+        split = source.read(replace(opened, labels=labels), "input", "required", columns)
         return PartlyLabelled(split, labelled, split.ids())
 
     table, columns = opened, named_columns(opened, columns)
     features = [table.require(name, "--features") for name in features]
     propensity = None if propensity is None else table.require(propensity, "--propensity-column")
     chances = None if propensity is None else _read_propensity(table, propensity)
-    found, options = _locate(table, task, columns, usual, {*usual.scores, *features, propensity})
+    found, options = source.label_columns(table, columns, {*features, propensity})
+    if found is None:
+        raise no_labels(table)
     labelled = np.any([[not is_blank(cell) for cell in table.cells(name)] for name in found.names], 0)
     _check_enough(labelled, table.name)
     known = replace(
         table, frame=table.frame[labelled], parts=table.parts[labelled], lines=table.lines[labelled]
     )
-    reader = replace(reader, columns=replace(columns, label=found.column))
     try:
-        part = reader.read(known, "input", task, "required")
+        part = source.read(known, "input", "required", replace(columns, label=found.column))
     except InputError as error:
         raise _stand_in(table, found.column, task) or error from None
     checked, chosen = part.rows, part.rows.columns
-    split = replace(reader, columns=chosen, prefer=chosen).read(table, "input", task, "none")
+    split = replace(source, columns=chosen).read(table, "input", "none", chosen)
     assert checked.targets is not None
     rows = replace(
         split.rows,
@@ -89,24 +88,6 @@ def read_partly_labelled(
     ids[labelled] = part.ids()  # Among rows that share their scores, it takes labels to tell the copies.
     metadata = {name: table.cells(name) for name in names}
     return PartlyLabelled(replace(split, rows=rows), labelled, ids.tolist(), metadata, chances, warnings)
-
-
-def _locate(
-    table: Table, task: Task, columns: Columns, usual: Columns, taken: Collection[str | None]
-) -> tuple[LabelColumns, list[str]]:
-    """The columns of the labels, and those of a multiple-choice question's options."""
-    label, options, found = columns.label, [], None
-    if task.options:
-        questions = find_questions(table, columns, usual)
-        label, options = questions.columns.label, questions.option_columns
-    if label is not None:
-        found = LabelColumns(label)
-    elif not task.options:
-        free = [name for name in free_columns(table, columns) if name not in taken]
-        found = locate_labels(table, free, task.labels, required=True, prefer=table.find(usual.label or ""))
-    if found is None:
-        raise no_labels(table)
-    return found, options
 
 
 def _check_enough(labelled: np.ndarray, name: str) -> None:

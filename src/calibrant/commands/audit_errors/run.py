@@ -23,7 +23,7 @@ from calibrant.core.task import Task
 from calibrant.data import Columns, group_ids
 from calibrant.data.cells import listed
 from calibrant.metrics import Estimate, brier, correct
-from calibrant.serving.deployed import Deployed
+from calibrant.serving.predictor import Predictor
 
 log = logging.getLogger("calibrant")
 COMMAND = "audit errors"
@@ -43,7 +43,7 @@ _TO_LABEL = 100
 
 
 def run_errors(
-    deployed: Deployed,
+    predictor: Predictor,
     data: Any,
     columns: Columns,
     feature_columns: Sequence[str],
@@ -51,10 +51,10 @@ def run_errors(
     settings: Settings,
     progress: Progress,
 ) -> Results:
-    start, task, model = time.perf_counter(), deployed.package.task, deployed.encoder.model
+    start, task = time.perf_counter(), predictor.source.task
     if task.kind == "regression":
         raise InputError("audit errors takes a classifier. For a regressor's errors, use calibrant.DDRLasso.")
-    given = read_partly_labelled(deployed, data, columns, feature_columns, propensity_column)
+    given = read_partly_labelled(predictor.source, data, columns, feature_columns, propensity_column)
     split, labelled = given.split, given.labelled
     log.info(split.rows.note)
     groups = group_ids(given.ids, split.rows.groups)
@@ -63,10 +63,10 @@ def run_errors(
             f"The labelled rows are only {count} distinct rows or groups. Label at least {2 * FOLDS}, or "
             "name a finer --group-column."
         )
-    encoded, prediction, cost = deployed.run(split, cache=True, progress=progress)
-    frame, fit_start = deployed.frame(encoded, prediction), time.perf_counter()
+    encoded, prediction, cost = predictor.run(split, cache=True, progress=progress)
+    frame, fit_start = predictor.frame(encoded, prediction), time.perf_counter()
 
-    wrong = ~correct(task, prediction, encoded.y, deployed.package.policy.thresholds)
+    wrong = ~correct(task, prediction, encoded.y, predictor.package.policy.thresholds)
     failed = np.where(labelled, wrong.numpy(), np.nan)
     confidence = frame["confidence"].to_numpy(np.float64)
     distinct = np.flatnonzero(labelled)[np.unique(groups[labelled], return_index=True)[1]]
@@ -79,8 +79,8 @@ def run_errors(
     results: Results = header(COMMAND, int(settings.seed)) | {
         "task": task.name,
         "labels": task.labels,
-        "model": None if model is None else model.name,
-        "selected": deployed.method,
+        "model": predictor.source.name,
+        "selected": predictor.method,
         "rows": len(split),
         "labelled": labelled.sum(),
         "estimates": {
@@ -123,7 +123,7 @@ def run_errors(
         *_overlap_warnings(results),
         *given.warnings,
         *split.rows.warnings,
-        *deployed.encoder.truncation_warning("input", cost.truncated),
+        *predictor.source.truncation_warning("input", cost.truncated),
     ]
     end = time.perf_counter()
     results["seconds"] = {"encode": fit_start - start, "fit": end - fit_start, "total": end - start}
@@ -210,6 +210,8 @@ def _chosen_by_label(
     known, probs = ~np.isnan(failed), prediction.mean.double().numpy()
     if failed[known].all() and unlikely(1 - confidence[rows]):
         return "Every labelled row is a mistake"
+    if task.judged:
+        return None
     if task.kind == "multilabel":
         fits = np.where(targets > 0.5, probs, 1 - probs).prod(1)
         same = (targets[known] == targets[rows[0]]).all() and unlikely(fits[rows])

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from calibrant.commands.audit_tempering.run import run_tempering
-from calibrant.commands.compare import request_of
 from calibrant.core.arguments import PathLike, decoding
 from calibrant.engine.progress import progress_bar
+from calibrant.engine.request import request_of
 from calibrant.engine.results import Result, check_output
 
 

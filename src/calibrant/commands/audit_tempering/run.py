@@ -14,7 +14,8 @@ from calibrant.core.errors import InputError
 from calibrant.core.results import Results, header, strict
 from calibrant.core.settings import check_choice, check_count
 from calibrant.decisions.certify import independent_rows, percent
-from calibrant.engine.setup import Checked, Request, Setup, check, encode
+from calibrant.engine.request import Request
+from calibrant.engine.setup import Checked, Setup, check, encode
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.scaling.temperature import Temperature
 from calibrant.models.provenance import among, hashes_of, read_seen
@@ -27,10 +28,12 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
     start = time.perf_counter()
     check_choice("weights", weights, ("head", "all"))
     check_count("draws", draws)
-    if request.train is None:
+    if request.splits.train is None:
         raise InputError("The audit needs the train split, which gives the posterior its curvature.")
     checked = check(request, needs_test=False)
-    task, model = checked.encoder.task, checked.encoder.models[0]
+    task, model = checked.source.task, checked.source.network
+    if model is None:
+        raise InputError("The tempering audit needs a model with a head of its own. Fine-tune one first.")
     if task.kind == "regression":
         raise InputError("The tempering audit is for classifiers: its bounds are on the error rate.")
     if weights == "all":
@@ -92,10 +95,10 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
 def _certifiable_rows(checked: Checked) -> tuple[torch.Tensor, torch.Tensor]:
     """The val rows that the model is not known to have seen, and the places among them of one from each group."""
     train, val = checked.splits["train"], checked.splits["val"]
-    recorded = read_seen(checked.encoder.models[0].source)
+    recorded = read_seen(checked.source.models[0].source)
     seen = hashes_of(train.ids(), train.rows.groups) | recorded.trained | recorded.selected
     unseen = torch.from_numpy(np.flatnonzero(~among(seen, val.ids(), val.rows.groups)))
-    groups = torch.from_numpy(checked.layout.parts["val"].groups)[unseen]
+    groups = torch.from_numpy(checked.partition.parts["val"].groups)[unseen]
     rows = independent_rows(len(unseen), groups, checked.request.seed)
     if len(rows) < LEAST_ROWS:
         raise InputError(
@@ -106,11 +109,11 @@ def _certifiable_rows(checked: Checked) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def _subject(setup: Setup, weights: str) -> Subject:
-    problem, encoder = setup.problem, setup.checked.encoder
+    problem, source = setup.problem, setup.source
     assert problem.train is not None
     if weights == "all":
         return network_subject(
-            problem.likelihood, encoder.models[0].affine_layers(), problem.train, encoder.narrow
+            problem.likelihood, source.models[0].affine_layers(), problem.train, source.task.narrow
         )
     assert problem.head is not None
     return head_subject(problem.likelihood, problem.head, problem.train)

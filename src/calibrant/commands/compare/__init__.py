@@ -1,140 +1,102 @@
-"""`compare` and `fit`."""
+"""`compare`, and `fit`, which is the same for one method."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.core.arguments import PathLike, as_list, as_names, decoding
-from calibrant.data import Columns
+from calibrant.core.options import Chance, Loading, Option, Options, Out, PathLike, Reading, Splits
+from calibrant.core.signature import public
 from calibrant.decisions.targets import Targets
-from calibrant.engine.choices import choice_of, choose_methods
-from calibrant.engine.compare import run_compare
-from calibrant.engine.fit import run_fit
-from calibrant.engine.progress import progress_bar
-from calibrant.engine.results import Comparison, check_output
-from calibrant.engine.setup import Request
-from calibrant.models.processes import sharing
-from calibrant.serving.predictor import Predictor
+
+if TYPE_CHECKING:
+    from calibrant.engine.results import Comparison
+    from calibrant.serving.predictor import Predictor
+
+Model = Annotated[Any, Option("MODEL", "A Hugging Face name or folder. Leave it out with --scores.")]
 
 
-@decoding
+@dataclass(frozen=True, kw_only=True)
+class Choosing(Options):
+    topic = "Methods"
+
+    methods: Annotated[
+        str | Sequence[Any] | Mapping[str, Any] | None,
+        Option("A,B|all", "The methods to fit. See `calibrant methods`."),
+    ] = None
+    config: Annotated[
+        PathLike | Mapping[str, Any] | None, Option("FILE", "JSON that maps labels to methods and settings.")
+    ] = None
+    select: Annotated[str | None, Option("NAME", "Save this method, whichever is best.")] = None
+    keep_predictions: Annotated[bool, Option("", "Never change a predicted label.")] = False
+
+
+@public()
 def compare(
-    model: Any = None,
+    model: Model = None,
     *,
-    val: Any,
-    train: Any = None,
-    test: Any = None,
-    holdout: Any = None,
-    unlabelled: Any = None,
-    shift: Mapping[str, Any] | None = None,
-    ood: Mapping[str, Any] | None = None,
-    label_map: PathLike | Mapping[str, Sequence[str]] | None = None,
-    scores: str | None = None,
-    methods: str | Sequence[Any] | Mapping[str, Any] | None = None,
-    config: PathLike | Mapping[str, Any] | None = None,
-    select: str | None = None,
-    keep_predictions: bool = False,
-    adapter: PathLike | None = None,
-    member: Any = None,
-    min_accuracy: float | None = None,
-    set_coverage: float | None = None,
-    confidence: float = 0.9,
-    false_alarm: float = 0.05,
-    thresholds: str = "auto",
-    detector: str = "default",
-    task: str | None = None,
-    labels: PathLike | Sequence[str] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    max_length: int | None = None,
-    layers: Sequence[str] | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
-    seed: int = 0,
-    score_columns: str | Sequence[str] | None = None,
-    encoding: str | None = None,
-    revision: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-    out: PathLike | None = None,
-) -> Comparison:
-    """Run the model once, fit the methods, choose one by out-of-fold NLL on `val`, and score them all.
+    splits: Splits,
+    targets: Targets,
+    choosing: Choosing,
+    reading: Reading,
+    loading: Loading,
+    chance: Chance,
+    out: Out = None,
+) -> "Comparison":
+    """Compare uncertainty methods on a model, pick one, and save it.
 
-    `model` is a Hugging Face name, folder or model, or any `nn.Module`; leave it out and set `scores` to
-    "logits" or "probs" for a model's saved outputs. Each split is a file, a glob, a DataFrame, a dataset, an
-    (inputs, labels) pair or a DataLoader. With `out`, the report, results and predictor are written there.
-    docs/api.md describes every argument.
+    The model runs once. Each method is fitted, one is chosen by out-of-fold NLL on val, and all are scored on test.
+
+    Example:
+        calibrant compare my-model --train train.csv --val val.csv --min-accuracy 0.95 --out run
     """
-    request = replace(request_of(locals()), processes=sharing(device))
-    choices = choose_methods(methods, config, select, has_members=bool(request.member))
-    request.processes.on_main(lambda: check_output(out, "compare", predictor=True))
-    with progress_bar() as progress:
-        result = Comparison(
-            *run_compare(request, choices, progress, select=select, keep_predictions=keep_predictions)
-        )
-    if out is not None:
-        request.processes.on_main(lambda: result.save(out))
-    return result
+    from calibrant.engine.choices import choose_methods
+    from calibrant.engine.compare import run_compare
+    from calibrant.engine.request import Request
+    from calibrant.engine.results import Comparison, finished
+    from calibrant.models.processes import sharing
+
+    processes = sharing(loading.device)
+    request = Request(
+        model=model,
+        splits=splits,
+        reading=reading,
+        loading=loading,
+        targets=targets,
+        seed=chance.seed,
+        processes=processes,
+    )
+    choices = choose_methods(
+        choosing.methods, choosing.config, choosing.select, has_members=bool(request.loading.members)
+    )
+    how = {"select": choosing.select, "keep_predictions": choosing.keep_predictions}
+    return finished(
+        "compare",
+        out,
+        lambda progress: Comparison(*run_compare(request, choices, progress, **how)),  # type: ignore[arg-type]
+        predictor=True,
+        processes=processes,
+    )
 
 
-@decoding
+@public(without=("test", "shift", "ood", "label_map"))
 def fit(
-    model: Any,
-    method: Any,
+    model: Model,
+    method: Annotated[Any, Option("", 'A name such as "stack", or an object such as `calibrant.Laplace()`.')],
     *,
-    val: Any,
-    train: Any = None,
-    holdout: Any = None,
-    unlabelled: Any = None,
-    scores: str | None = None,
-    adapter: PathLike | None = None,
-    member: Any = None,
-    min_accuracy: float | None = None,
-    set_coverage: float | None = None,
-    confidence: float = 0.9,
-    false_alarm: float = 0.05,
-    thresholds: str = "auto",
-    detector: str = "default",
-    task: str | None = None,
-    labels: PathLike | Sequence[str] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    max_length: int | None = None,
-    layers: Sequence[str] | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
-    seed: int = 0,
-    score_columns: str | Sequence[str] | None = None,
-    encoding: str | None = None,
-    revision: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-) -> Predictor:
-    """Fit one method, such as `calibrant.Laplace()` or "stack". The other arguments are those of `compare`.
+    splits: Splits,
+    targets: Targets,
+    reading: Reading,
+    loading: Loading,
+    chance: Chance,
+) -> "Predictor":
+    """Fit one method. No rows are kept back for testing. With `scores`, pass None as the model."""
+    from calibrant.engine.choices import choice_of
+    from calibrant.engine.contest import fit_one
+    from calibrant.engine.progress import progress_bar
+    from calibrant.engine.request import Request
 
-    No rows are kept back for testing. With `scores`, pass None as the model.
-    """
-    request = request_of(locals())
-    choice = choice_of(method)
+    request = Request(
+        model=model, splits=splits, reading=reading, loading=loading, targets=targets, seed=chance.seed
+    )
     with progress_bar() as progress:
-        return Predictor(run_fit(request, choice, progress))
-
-
-def request_of(given: Mapping[str, Any]) -> Request:
-    """Sort a public function's flat arguments into the records that the workflows take."""
-
-    def pick(kind: Any) -> dict[str, Any]:
-        return {f.name: given[f.name] for f in fields(kind) if given.get(f.name) is not None}
-
-    columns = Columns(**{role: given[f"{role}_column"] for role in ("text", "text_pair", "label", "group")})
-    columns = replace(columns, scores=as_names(given.get("score_columns")))
-    sorted_out: dict[str, Any] = {
-        "member": as_list(given.get("member")),
-        "columns": columns,
-        "targets": Targets(**pick(Targets)),
-    }
-    return Request(**pick(Request) | sorted_out | {key: given[key] for key in ("model", "val")})
+        return fit_one(request, choice_of(method), progress)

@@ -9,13 +9,12 @@ from typing import Any
 from calibrant.commands.distill.reading import DistillRequest, check_distill
 from calibrant.commands.distill.run import run_distill
 from calibrant.core.arguments import PathLike, as_list, decoding
+from calibrant.core.options import Reopening
 from calibrant.core.results import strict
 from calibrant.data import Columns
 from calibrant.engine.progress import progress_bar
 from calibrant.engine.results import Comparison, check_output
 from calibrant.engine.training.runs import MODEL_FILES
-from calibrant.serving.deployed import LoadOptions
-from calibrant.serving.predictor import Predictor
 from calibrant.storage.runs import RunFolder
 from calibrant.training.machine import find_machine
 from calibrant.training.recipes import StudentRecipe
@@ -62,7 +61,7 @@ def distill(
     given = dict(locals())
     request = DistillRequest(
         student=student,
-        teachers=[one._service if isinstance(one, Predictor) else one for one in as_list(teacher)],
+        teachers=as_list(teacher),
         unlabelled=unlabelled,
         val=val,
         train=train,
@@ -72,7 +71,7 @@ def distill(
         task=task,
         labels=labels,
         columns=Columns(text_column, text_pair_column, label_column, group_column),
-        loading=LoadOptions(device=device, trust_remote_code=trust_remote_code),
+        loading=Reopening(device=device, trust_remote_code=trust_remote_code),
     )
     machine = find_machine(device, precision)
     machine.processes.on_main(lambda: check_output(out, "distill", predictor=True))

@@ -11,8 +11,8 @@ import torch
 from calibrant.commands.distill.teachers import Teacher
 from calibrant.data import Rows
 from calibrant.models import TextInputs
-from calibrant.sources.encoding import Encoder
-from calibrant.sources.reading import Split
+from calibrant.sources.base import Run, Source
+from calibrant.sources.rows import Split
 
 _TIMED_ROWS = 64
 
@@ -22,8 +22,8 @@ class Effort(NamedTuple):
     passes: int
 
 
-def model_effort(encoder: Encoder, inputs: TextInputs, device: torch.device) -> Effort:
-    return Effort(_seconds(partial(encoder.encode, layers=(), cache=False), inputs, device), 1)
+def model_effort(source: Source, inputs: TextInputs, device: torch.device) -> Effort:
+    return Effort(_seconds(partial(source.encode, run=Run(layers=(), cache=False)), inputs, device), 1)
 
 
 def teacher_efforts(teachers: Sequence[Teacher], inputs: TextInputs, device: torch.device) -> list[Effort]:
@@ -39,7 +39,7 @@ def teacher_efforts(teachers: Sequence[Teacher], inputs: TextInputs, device: tor
 
 
 def _score(teacher: Teacher, split: Split) -> None:
-    rows, _ = teacher.encoder.encode(split, layers=teacher.layers, cache=False)
+    rows, _ = teacher.source.encode(split, Run(layers=teacher.layers, cache=False))
     teacher.logits(rows)
 
 

@@ -5,17 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from calibrant import metrics
 from calibrant.core.encoded import Encoded
-from calibrant.core.likelihood import likelihood_of
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results
 from calibrant.core.task import Task
-from calibrant.metrics.bootstrap import Bootstrap
-from calibrant.metrics.precision import recall_at_precision
+from calibrant.scoring.judge import Judge
+from calibrant.scoring.scoreboard import Scoreboard
 
 STUDENT, ENSEMBLE = "student", "ensemble"
-_PRECISION, _RESAMPLES = 0.9, 1000
 _POOR_SHARE = 0.95
 
 
@@ -34,27 +31,21 @@ class Entrant:
 
 def assess(task: Task, entrants: Mapping[str, Entrant], test: Encoded, seed: int) -> Results:
     """`methods`, the student's share of the accuracy and of the cost, the verdict and any warnings."""
-    assert test.groups is not None
-    scorer = metrics.Scorer(task, test.y, groups=test.groups, seed=seed, resamples=_RESAMPLES)
-    bootstrap = Bootstrap(test.groups.numpy(), seed, _RESAMPLES)
-    truth = likelihood_of(task).dense(test.y, test.logits)
-    scores = {
-        name: scorer.score(entrant.prediction, entrant.thresholds) for name, entrant in entrants.items()
-    }
-    methods: Results = {}
+    judge = Judge("test", task, test, None, None, seed, extra=["recall_at_90_precision"])
+    board = Scoreboard({"test": judge})
     for name, entrant in entrants.items():
-        recall = recall_at_precision(bootstrap, entrant.prediction, truth, _PRECISION).estimate()
-        methods[name] = {
-            "status": "ok",
-            "reason": None,
+        entry = board.add(name, {"test": entrant.prediction}, entrant.thresholds)
+        entry |= {
             "source": entrant.source,
             "diagnostics": {"temperature": entrant.temperature},
             "fit_seconds": entrant.fit_seconds,
             "predict_seconds": entrant.seconds,
             "passes": entrant.passes,
-            "metrics": {"test": scores[name].estimates | {"recall_at_90_precision": recall}},
-            "versus_ensemble": {"test": scores[name].minus(scores[ENSEMBLE])},
         }
+    methods = {
+        name: entry | {"versus_ensemble": board.versus(name, ENSEMBLE)}
+        for name, entry in board.methods.items()
+    }
 
     own, theirs = (methods[name]["metrics"]["test"]["accuracy"]["value"] for name in (STUDENT, ENSEMBLE))
     share = own / theirs if theirs else None

@@ -15,7 +15,8 @@ from calibrant.data import Rows
 from calibrant.methods.scaling.temperature import Tempered, fit_temperature
 from calibrant.models import TextInputs, cache
 from calibrant.models.processes import Processes
-from calibrant.sources.reading import Split
+from calibrant.sources.base import Run
+from calibrant.sources.rows import Split
 from calibrant.training.distilling import centred
 
 _ROWS_AT_ONCE = 32 * cache.SHARD_ROWS  # of which only the logits are kept
@@ -41,13 +42,13 @@ class Panel:
                 rows = inputs.take(range(start, min(start + _ROWS_AT_ONCE, len(inputs))))
                 what = f"{name} from row {start + 1:,}" if start else name
                 truncated += self._run(teacher, Split(what, Rows(), rows), own[start : start + len(rows)])
-            self.warnings += teacher.encoder.truncation_warning(name, truncated)
+            self.warnings += teacher.source.truncation_warning(name, truncated)
         return logits
 
     def _run(self, teacher: Teacher, split: Split, into: Tensor) -> int:
         """Fill `into`, and count the texts that were cut. A predictor's work is cached, as it may rerun the model."""
-        encoded, cost = teacher.encoder.encode(
-            split, layers=teacher.layers, progress=self._progress, processes=self._processes
+        encoded, cost = teacher.source.encode(
+            split, Run(layers=teacher.layers, progress=self._progress, processes=self._processes)
         )
         self.computed += cost.computed
         if teacher.predictor is None:

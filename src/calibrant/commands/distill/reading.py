@@ -4,7 +4,7 @@ import json
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -13,16 +13,17 @@ import torch
 
 from calibrant.commands.distill.teachers import Teacher, agree_on_task, open_teachers, with_draws
 from calibrant.core.errors import InputError
+from calibrant.core.options import Reopening
 from calibrant.core.settings import check_count
 from calibrant.core.task import Task, parse_task_kind
 from calibrant.data import Columns, Table, overlap_warnings, read_label_names
 from calibrant.data.cells import counted
-from calibrant.engine.splitting import Layout, Part, lay_out
+from calibrant.engine.parts import Part, Partition, partition
 from calibrant.models import TextInputs, huggingface
 from calibrant.models.ensemble import rows_seen
 from calibrant.models.provenance import Seen, hashes_of, read_seen, records_folder
-from calibrant.serving.deployed import LoadOptions
-from calibrant.sources.reading import Reader, Split
+from calibrant.sources.classifier import Classifier
+from calibrant.sources.rows import Split, open_rows
 from calibrant.training import finetuning
 from calibrant.training.recipes import StudentRecipe
 from calibrant.training.seeds import derive
@@ -45,7 +46,7 @@ class DistillRequest:
     task: str | None
     labels: Any
     columns: Columns
-    loading: LoadOptions
+    loading: Reopening
 
     def __post_init__(self) -> None:
         check_count("draws", self.draws, optional=True)
@@ -64,13 +65,13 @@ class DistillRequest:
 
 @dataclass(frozen=True)
 class School:
-    """A request whose inputs have been read and found sound. `splits` and `layout` hold the labelled rows."""
+    """A request whose inputs have been read and found sound. `splits` and `parts` hold the labelled rows."""
 
     request: DistillRequest
     student: Student
     teachers: list[Teacher]
     splits: dict[str, Split]
-    layout: Layout
+    parts: Partition
     notes: list[str]
     warnings: list[str]
 
@@ -80,23 +81,23 @@ def check_distill(request: DistillRequest) -> School:
     records_folder()
     declared = None if request.task is None else parse_task_kind(request.task)
     names = None if request.labels is None else read_label_names(request.labels)
-    source, reader = huggingface.locate(request.student), Reader(columns=request.columns)
-    tables = _open_tables(request, reader)
+    source = huggingface.locate(request.student)
+    tables = _open_tables(request)
     teachers = open_teachers(request.teachers, request.loading, recipe.max_length)
-    task, teachers, warnings = agree_on_task(teachers, reader, tables["val"], names, declared)
+    task, teachers, warnings = agree_on_task(teachers, request.columns, tables["val"], names, declared)
     if request.draws is not None:
         teachers = with_draws(teachers, request.draws, recipe.seed)
 
-    splits = _read_splits(tables, reader, task)
+    splits = _read_splits(tables, request.columns, task)
     notes = [split.rows.note for split in splits.values()]
     warnings += [warning for split in splits.values() for warning in split.rows.warnings]
     unlabelled = splits.pop("unlabelled")
     roles = {name: name for name in splits}
     # What a teacher learned from a row can pass to the student, so the teachers' rows count as the student's.
     history = reduce(or_, (rows_seen(one.models) for one in teachers), read_seen(source))
-    layout = lay_out(task, splits, roles, Seen(history.trained), test=True, holdout=False, seed=recipe.seed)
+    dealt = partition(task, splits, roles, Seen(history.trained), ["test"], recipe.seed)
     if "test" not in splits:
-        notes.append(f"No test split was given, so {len(layout.parts['test']):,} rows of val serve as one.")
+        notes.append(f"No test split was given, so {len(dealt.parts['test']):,} rows of val serve as one.")
         if any(teacher.predictor is not None for teacher in teachers):
             warnings.append(
                 "The test rows came out of val. If a teacher's predictor was fitted on that file, they flatter "
@@ -105,7 +106,7 @@ def check_distill(request: DistillRequest) -> School:
     for note in notes:
         log.info(note)
 
-    keys = {name: _keys(splits[part.source], part) for name, part in layout.parts.items()}
+    keys = {name: _keys(splits[part.split], part) for name, part in dealt.parts.items()}
     unlabelled_ids = unlabelled.ids()
     trained = hashes_of(unlabelled_ids, unlabelled.rows.groups) | hashes_of(*keys.get("train", ([], None)))
     seen = history | Seen(trained, hashes_of(*keys["val"]))
@@ -113,19 +114,19 @@ def check_distill(request: DistillRequest) -> School:
         warnings += overlap_warnings({"unlabelled": unlabelled_ids, name: keys[name][0]})
 
     identities = [json.dumps(teacher.identity()) for teacher in teachers]
-    parts = {name: _taken(splits[part.source], part) for name, part in layout.parts.items()}
+    parts = {name: _taken(splits[part.split], part) for name, part in dealt.parts.items()}
     digest = str(derive(*sorted(identities)))
     syllabus = Syllabus(task, texts_of(unlabelled), parts.get("train"), parts["val"], digest, seen)
     student = Student(source, recipe, syllabus, request.loading.trust_remote_code)
-    warnings += layout.warnings + _panel_warnings(teachers, identities, recipe.rule)
-    return School(request, student, teachers, splits, layout, notes, warnings)
+    warnings += dealt.warnings + _panel_warnings(teachers, identities, recipe.rule)
+    return School(request, student, teachers, splits, dealt, notes, warnings)
 
 
-def _open_tables(request: DistillRequest, reader: Reader) -> dict[str, Table]:
+def _open_tables(request: DistillRequest) -> dict[str, Table]:
     tables = {}
     for name in ("unlabelled", "train", "val", "test"):
         if (given := getattr(request, name)) is not None:
-            table = reader.open(given, name, "none")
+            table = open_rows(given, name, "none", [request.columns])
             if not isinstance(table, Table):
                 raise InputError(
                     f"The {name} split is tensors, but distill reads text. Give a file or texts."
@@ -134,15 +135,15 @@ def _open_tables(request: DistillRequest, reader: Reader) -> dict[str, Table]:
     return tables
 
 
-def _read_splits(tables: Mapping[str, Table], reader: Reader, task: Task) -> dict[str, Split]:
+def _read_splits(tables: Mapping[str, Table], columns: Columns, task: Task) -> dict[str, Split]:
     """Unlabelled text often comes from elsewhere, so there the user's column names are only a preference."""
-    val = reader.read(tables["val"], "val", task, "required")
-    reader, splits = replace(reader, prefer=val.rows.columns), {}
+    val = Classifier(task=task).read(tables["val"], "val", "required", columns)
+    reader, splits = Classifier(task=task, columns=val.rows.columns), {}
     for name, table in tables.items():
         if name == "unlabelled":
-            splits[name] = replace(reader, columns=Columns()).read(table, name, task, "none")
+            splits[name] = reader.read(table, name, "none", Columns())
         else:
-            splits[name] = val if name == "val" else reader.read(table, name, task, "required")
+            splits[name] = val if name == "val" else reader.read(table, name, "required", columns)
     return splits
 
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -16,35 +16,25 @@ from calibrant.commands.distill.panel import Calibration, Panel
 from calibrant.commands.distill.reading import School, texts_of
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.likelihood import likelihood_of
+from calibrant.core.options import Splits
 from calibrant.core.results import Results, header, strict
 from calibrant.core.task import Task
 from calibrant.engine.choices import choice_of
-from calibrant.engine.compare import Contest
-from calibrant.engine.fit import Deployer
-from calibrant.engine.setup import Checked, Request, encode
+from calibrant.engine.contest import Contest
+from calibrant.engine.request import Request
+from calibrant.engine.setup import Checked, encode
 from calibrant.engine.training.runs import describe_run
 from calibrant.methods.registry import REFERENCE
 from calibrant.methods.scaling.temperature import fit_temperature
 from calibrant.models import open_model
-from calibrant.serving.deployed import Deployed
-from calibrant.sources.encoding import Encoder
+from calibrant.sources.classifier import Classifier
 from calibrant.sources.misreading import check_reading
 from calibrant.training.machine import Machine
 
 
-@dataclass
-class Graduate(Contest):
-    """The student, whose predictor bears the name of the method that calibrates it."""
-
-    def deployed(self, name: str) -> Deployed:
-        if name not in self._deployed:
-            self._deployed[name] = self.deployer.deploy(REFERENCE, self.fitted[name])
-        return self._deployed[name]
-
-
 def run_distill(
     school: School, machine: Machine, folder: Path, progress: Progress
-) -> tuple[Results, Graduate]:
+) -> tuple[Results, Contest]:
     start, student = time.perf_counter(), school.student
     syllabus, task = student.syllabus, student.syllabus.task
     run = machine.processes.on_main(lambda: student.finished(folder))
@@ -57,11 +47,11 @@ def run_distill(
         for own in logits.unbind(1)
         for doubt in check_reading(task, school.splits[name], own)
     ]
-    parts = school.layout.parts
-    scored = {name: whole[part.source][part.rows] for name, part in parts.items()}
+    parts = school.parts.parts
+    scored = {name: whole[part.split][part.rows] for name, part in parts.items()}
     calibration = Calibration(likelihood_of(task), scored["val"], syllabus.val.targets)
     logits = None if run else panel.score("unlabelled", syllabus.unlabelled)
-    test_texts = texts_of(school.splits[parts["test"].source]).take(parts["test"].rows.tolist())
+    test_texts = texts_of(school.splits[parts["test"].split]).take(parts["test"].rows.tolist())
     efforts = teacher_efforts(school.teachers, test_texts, machine.device)
     voices = [voice for teacher in school.teachers for voice in teacher.voices]
     school.teachers.clear()  # Their memory goes to the student.
@@ -74,7 +64,7 @@ def run_distill(
         run = student.learn(calibration.rescale(logits), examine, machine, folder, progress)
     graduate = _recalibrate(school, machine, folder, progress)
 
-    effort = model_effort(graduate.setup.checked.encoder, test_texts, machine.device)
+    effort = model_effort(graduate.setup.source, test_texts, machine.device)
     teachers = _teachers(voices, efforts, calibration, scored["test"])
     entrants = {STUDENT: _student(graduate, effort, run.history.seconds)} | teachers
     rows = {name: len(part) for name, part in parts.items()}
@@ -97,7 +87,7 @@ def run_distill(
         *panel.warnings,
         *[cut] * bool(run.facts["truncated"]),
         *_attributed(dict(zip(entrants, fits, strict=True))),
-        *graduate.deployed(STUDENT).package.policy.warnings,
+        *graduate.predictor(STUDENT).package.policy.warnings,
     ]
     results["warnings"] += dict.fromkeys(warnings)
     results["encoded_rows"] = panel.computed
@@ -119,21 +109,26 @@ def _examine(task: Task, targets: Tensor, logits: Tensor) -> dict[str, float]:
     }
 
 
-def _recalibrate(school: School, machine: Machine, folder: Path, progress: Progress) -> Graduate:
+def _recalibrate(school: School, machine: Machine, folder: Path, progress: Progress) -> Contest:
     """Open the student as it was saved, and fit a temperature to it as `fit` would."""
-    loading, layout = school.request.loading, school.layout
+    loading, dealt = school.request.loading, school.parts
     request = Request(
-        model=folder, val=school.request.val, seed=school.request.recipe.seed, processes=machine.processes
+        model=folder,
+        splits=Splits(val=school.request.val),
+        seed=school.request.recipe.seed,
+        processes=machine.processes,
     )
     model = open_model(folder, device=loading.device, trust_remote_code=loading.trust_remote_code)
     splits = {name: split for name, split in school.splits.items() if name != "train"}
-    layout = replace(layout, parts={name: part for name, part in layout.parts.items() if name != "train"})
-    encoder = Encoder(school.student.syllabus.task, (model,))
-    setup = encode(Checked(request, encoder, splits, layout), progress)
-    return Graduate(setup, Deployer(setup), {STUDENT: choice_of(REFERENCE).fit(setup.problem)})
+    dealt = replace(dealt, parts={name: part for name, part in dealt.parts.items() if name != "train"})
+    source = Classifier(
+        task=school.student.syllabus.task, columns=splits["val"].rows.columns, models=(model,)
+    )
+    setup = encode(Checked(request, source, splits, dealt), progress)
+    return Contest(setup, {STUDENT: choice_of(REFERENCE).fit(setup.problem)}, saved_as={STUDENT: REFERENCE})
 
 
-def _student(graduate: Graduate, effort: Effort, fit_seconds: float) -> Entrant:
+def _student(graduate: Contest, effort: Effort, fit_seconds: float) -> Entrant:
     temperature = graduate.fitted[STUDENT].fit.diagnostics["temperature"]
     return Entrant(
         graduate.prediction(STUDENT, "test"),

@@ -15,8 +15,9 @@ from calibrant.core.errors import InputError
 from calibrant.core.files import file_digest
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.method import FittedMethod
+from calibrant.core.options import Reopening
 from calibrant.core.task import Task, TaskKind
-from calibrant.data import Rows, Table
+from calibrant.data import Columns, Rows, Table
 from calibrant.data.cells import listed
 from calibrant.data.vocabulary import Vocabulary
 from calibrant.methods.absent import Spared
@@ -25,11 +26,11 @@ from calibrant.methods.sharpness import Sharpened
 from calibrant.models import Model, TextInputs, open_model
 from calibrant.models.ensemble import other_members
 from calibrant.models.hub import located
-from calibrant.serving.deployed import Deployed, LoadOptions
-from calibrant.sources.encoding import Encoder
-from calibrant.sources.reading import Reader, Split
-from calibrant.storage.package import Package
-from calibrant.storage.records import INDEX, SUBFOLDER, predictor_folder, read_record, write_record
+from calibrant.serving.predictor import Predictor, open_predictor
+from calibrant.sources.base import Run
+from calibrant.sources.classifier import Classifier, find_task
+from calibrant.sources.rows import Split
+from calibrant.storage.records import INDEX, SUBFOLDER, predictor_folder, write_record
 from calibrant.training.seeds import derive
 
 _KINDS = ("binary", "multiclass", "multilabel")
@@ -68,9 +69,9 @@ class Teacher:
         return [f"{self.name} (draw {n + 1})" for n in range(len(self.draws))] or [self.name]
 
     @property
-    def encoder(self) -> Encoder:
+    def source(self) -> Classifier:
         assert self.task is not None
-        return Encoder(self.task, self.models)
+        return Classifier(task=self.task, models=self.models)
 
     @property
     def layers(self) -> Sequence[str]:
@@ -78,15 +79,15 @@ class Teacher:
 
     def logits(self, rows: Encoded) -> Tensor:
         """Of the model, the chosen draws or the whole predictive, in the shared order: (rows, voices, width)."""
-        predictor, encoder = self.predictor, self.encoder
+        predictor, source = self.predictor, self.source
         if predictor is None:
             logits = rows.logits[:, None]
         elif self.draws:
             assert isinstance(predictor, Sharpened)
-            logits = predictor.outputs(rows, encoder)[list(self.draws)].transpose(0, 1)
+            logits = predictor.outputs(rows, source)[list(self.draws)].transpose(0, 1)
         else:
-            logits = likelihood_of(encoder.task).unlink(predictor.predict(rows, encoder).mean)[:, None]
-        if encoder.task.kind == "binary":
+            logits = likelihood_of(source.task).unlink(predictor.predict(rows, source).mean)[:, None]
+        if source.task.kind == "binary":
             return logits if self.order == (0, 1) else -logits
         return logits[..., list(self.order)]
 
@@ -104,7 +105,7 @@ def _numbers(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def open_teachers(given: Sequence[Any], options: LoadOptions, max_length: int | None) -> list[Teacher]:
+def open_teachers(given: Sequence[Any], options: Reopening, max_length: int | None) -> list[Teacher]:
     teachers = [teacher for one in given for teacher in _open(one, options, max_length)]
     for teacher in teachers:
         if teacher.task is not None:
@@ -126,15 +127,17 @@ def _check_kind(task: Task, teacher: Teacher) -> None:
         )
 
 
-def _open(given: Any, options: LoadOptions, max_length: int | None) -> Iterator[Teacher]:
+def _open(given: Any, options: Reopening, max_length: int | None) -> Iterator[Teacher]:
     """A folder with both a model and its predictor, as `distill` writes, counts as the model."""
     name, is_path = "predictor", isinstance(given, str | os.PathLike)
     if is_path and _holds_only_a_predictor(Path(os.path.expanduser(given))):  # noqa: PTH111
         folder = predictor_folder(given)
-        name, record = str(folder.parent if folder.name == SUBFOLDER else folder), read_record(folder)
-        given = Deployed.open(record, folder, options) if isinstance(record, Package) else record
-    if isinstance(given, Deployed):
-        yield Teacher(name, given.encoder.models, given.package.predictor, given.package.task)
+        name, given = (
+            str(folder.parent if folder.name == SUBFOLDER else folder),
+            open_predictor(folder, options),
+        )
+    if isinstance(given, Predictor) and (given.source.network or not given.source.models):
+        yield Teacher(name, given.source.models, given.package.predictor, given.source.task)
     elif isinstance(given, str | os.PathLike | nn.Module):
         members = other_members(given := located(given))
         for number, source in enumerate([given, *members], 1):
@@ -180,9 +183,9 @@ def _drawn(teacher: Teacher, count: int, seed: int) -> Teacher:
         predictor = HeadDraws(predictor.likelihood, predictor.sharpness, weights)
     if not isinstance(predictor, Sharpened) or type(predictor).link is not Sharpened.link:
         return teacher
-    encoder = teacher.encoder
-    sample, _ = encoder.encode(Split("sample", Rows(), _SAMPLE), layers=predictor.layers, cache=False)
-    held = len(predictor.outputs(sample, encoder))
+    source = teacher.source
+    sample, _ = source.encode(Split("sample", Rows(), _SAMPLE), Run(layers=predictor.layers, cache=False))
+    held = len(predictor.outputs(sample, source))
     if count > held:
         raise InputError(f"draws is {count}, but the teacher {teacher.name} holds only {held}. Lower it.")
     # Neighbours in a chain are alike, so the draws are spread out.
@@ -191,7 +194,7 @@ def _drawn(teacher: Teacher, count: int, seed: int) -> Teacher:
 
 def agree_on_task(
     teachers: Sequence[Teacher],
-    reader: Reader,
+    columns: Columns,
     val: Table,
     names: Sequence[str] | None,
     declared: TaskKind | None,
@@ -199,7 +202,7 @@ def agree_on_task(
     """The task of the first teacher that names its labels, every teacher matched to it, and any warnings."""
     lead = next((teacher for teacher in teachers if teacher.is_named), teachers[0])
     if lead.task is None:
-        task = replace(reader, model=lead.models[0]).find_task(val, names, declared)
+        task = find_task(lead.models[0], val, columns, names, declared)
     else:
         task = Task(declared or lead.task.kind, tuple(names or lead.labels))
     _check_kind(task, lead)

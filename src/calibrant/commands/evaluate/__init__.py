@@ -1,1 +1,37 @@
 """`evaluate`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from calibrant.core.options import Chance, Option, Out, Reading, Reopening, Saved
+from calibrant.core.signature import public
+
+if TYPE_CHECKING:
+    from calibrant.engine.results import Result
+
+
+@public(without=("task", "labels"))
+def evaluate(
+    predictor: Saved,
+    data: Annotated[Any, Option("FILE", "A file of rows, or a glob of files. Labels are optional.")],
+    *,
+    out: Out = None,
+    reading: Reading,
+    reopening: Reopening,
+    chance: Chance,
+) -> "Result":
+    """Score a saved predictor on new rows, and test them for drift.
+
+    Example:
+        calibrant evaluate run last-week.csv --out check
+    """
+    from calibrant.commands.evaluate.run import run_evaluate
+    from calibrant.engine.results import Result, finished
+    from calibrant.serving.predictor import open_predictor
+
+    return finished(
+        "evaluate",
+        out,
+        lambda progress: Result(
+            run_evaluate(open_predictor(predictor, reopening), data, reading, chance.seed, progress)
+        ),
+    )

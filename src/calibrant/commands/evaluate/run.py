@@ -1,40 +1,78 @@
-"""Score a saved package on new rows, beside the model as it is, and test them for drift."""
+"""Score a predictor on new rows, beside the model as it is, and let its rules watch them."""
 
+import logging
+import time
 from dataclasses import replace
+from typing import Any
 
-from calibrant.core.encoded import Encoded
-from calibrant.core.prediction import Prediction
-from calibrant.core.results import Results
-from calibrant.data import LabelMap
+import torch
+
+from calibrant.core.encoded import Progress
+from calibrant.core.options import Reading
+from calibrant.core.results import Results, header, strict
+from calibrant.data import group_ids, read_label_map
 from calibrant.decisions.policy import missed_target_warnings
 from calibrant.methods.registry import BASELINE
 from calibrant.scoring.judge import Judge
+from calibrant.scoring.scoreboard import Scoreboard
 from calibrant.scoring.verdict import base_rate_warnings, evaluation_verdict
-from calibrant.storage.package import Package
+from calibrant.serving.predictor import Predictor
+from calibrant.sources.misreading import check_reading
+
+log = logging.getLogger("calibrant")
 
 
-def assess_package(
-    results: Results, package: Package, encoded: Encoded, prediction: Prediction, coarse: LabelMap | None
-) -> None:
-    """Add the findings to `results`. With `coarse`, the targets are groups of the package's labels."""
-    task, policy, selected = package.task, package.policy, package.method
-    predictions = {BASELINE: package.baseline.predict(encoded), selected: prediction}
-    passes = {BASELINE: 1, selected: package.predictor.passes}
-    comparable = encoded if coarse is None else replace(encoded, targets=None)
-    results |= {
-        "methods": {name: {"status": "ok", "reason": None, "passes": passes[name]} for name in predictions},
-        **policy.monitor(comparable, prediction),
+def run_evaluate(predictor: Predictor, data: Any, reading: Reading, seed: int, progress: Progress) -> Results:
+    start, package, source, selected = (
+        time.perf_counter(),
+        predictor.package,
+        predictor.source,
+        predictor.method,
+    )
+    label_map = None if reading.label_map is None else read_label_map(reading.label_map, source.task)
+    opened = source.open(data, "test", "optional", reading.columns)
+    split = source.read(opened, "test", "optional", reading.columns, label_map)
+    log.info(split.rows.note)
+    rows, prediction, cost = predictor.run(split, cache=True, progress=progress)
+    rows, seconds = (
+        replace(rows, groups=torch.from_numpy(group_ids(split.ids(), split.rows.groups))),
+        time.perf_counter() - start,
+    )
+    doubts = check_reading(source.task, split, rows.logits, may_have_shifted=True)
+    own = {} if package.baseline is None else {BASELINE: package.baseline.predict(rows)}
+    methods: Results = {name: {"status": "ok", "reason": None, "passes": 1} for name in (*own, selected)}
+    methods[selected]["passes"] = package.predictor.passes
+    results: Results = header("evaluate", seed) | {
+        "task": predictor.task,
+        "labels": predictor.labels,
+        "model": source.name,
+        "selected": selected,
+        "splits": {
+            "test": {"role": "test", "rows": len(split), "truncated": cost.truncated, "read": split.rows.note}
+        },
+        "methods": methods,
+        # Coarse labels are groups of the predictor's, which its rules know nothing of.
+        **package.policy.monitor(
+            rows if split.rows.coarse is None else replace(rows, targets=None), prediction
+        ),
     }
-    if encoded.targets is not None:
-        judge = Judge("test", task, encoded, predictions[BASELINE], coarse, results["seed"])
-        cuts = {BASELINE: None, selected: policy.thresholds}
-        for name, one in predictions.items():
-            judge.record(results["methods"][name], one, cuts[name], cuts[name])
+    if rows.targets is not None:
+        judge = Judge(
+            "test", source.task, rows, own.get(BASELINE), split.rows.coarse, seed, [] if own else ["auroc"]
+        )
+        board = Scoreboard({"test": judge}, methods)
+        for name, one in (own | {selected: prediction}).items():
+            thresholds = package.policy.thresholds if name == selected else None
+            board.add(name, {"test": one}, thresholds, thresholds)
         results["splits"]["test"] |= judge.describe()
-        results["reliability"] = {"test": {name: judge.reliability(one) for name, one in predictions.items()}}
-        results["risk_coverage"] = {
-            name: judge.risk_coverage(one, cuts[name]) for name, one in predictions.items()
-        }
-        results["mistakes"] = judge.mistakes(prediction, policy.thresholds, list(range(1, len(encoded) + 1)))
+        results |= board.figures(selected, list(methods), range(1, len(rows) + 1))
     results["verdict"] = evaluation_verdict(results)
-    results["warnings"] = [*base_rate_warnings(results), *missed_target_warnings(results)]
+    results["warnings"] = [
+        *doubts,
+        *base_rate_warnings(results),
+        *missed_target_warnings(results),
+        *split.rows.warnings,
+        *source.truncation_warning("test", cost.truncated),
+    ]
+    results["seconds"] = {"encode": seconds, "fit": 0.0, "total": time.perf_counter() - start}
+    return strict(results)

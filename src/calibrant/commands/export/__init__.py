@@ -1,43 +1,37 @@
 """`export`."""
 
-from typing import Any
+from dataclasses import replace
+from typing import Annotated, Any
 
-from calibrant.commands.predict import opened_predictor
-from calibrant.core.arguments import PathLike
-from calibrant.core.errors import InputError
-from calibrant.serving.deployed import Deployed
-from calibrant.serving.graph import onnx_graph
-from calibrant.serving.onnx import check_installed
-from calibrant.serving.predictor import Predictor
-from calibrant.storage.folders import OutputFile
+from calibrant.core.options import Option, PathLike, Reopening, Saved
+from calibrant.core.signature import public
 
 
+@public(without=("member", "device", "dtype"), closing="Graph: {onnx}")
 def export(
-    predictor: PathLike | Predictor,
+    predictor: Saved,
     *,
-    onnx: PathLike,
-    example: Any = None,
-    model: Any = None,
-    adapter: PathLike | None = None,
-    trust_remote_code: bool = False,
+    onnx: Annotated[PathLike, Option("FILE", "The .onnx file to write.")],
+    example: Annotated[
+        Any, Option("", "A batch of inputs, for a model that takes tensors.", "python")
+    ] = None,
+    reopening: Reopening,
 ) -> None:
-    """Write the model, its calibration and its decision rules to the file `onnx`, as one graph.
+    """Write a predictor as one ONNX graph.
 
-    A model that takes tensors needs an `example` batch of its inputs. The graph is written only if ONNX Runtime
-    reproduces the predictor's probabilities to 1e-4.
+    The graph holds the model, its calibration and its decision rules. It is written only if ONNX Runtime reproduces
+    the predictor's probabilities to 1e-4.
+
+    Example:
+        calibrant export run --onnx triage.onnx
     """
+    from calibrant.serving.graph import onnx_graph
+    from calibrant.serving.onnx import check_installed
+    from calibrant.serving.predictor import Predictor, open_predictor
+    from calibrant.storage.folders import OutputFile
+
     check_installed()
     output, device = OutputFile(onnx), None if isinstance(predictor, Predictor) else "cpu"
-    opened = opened_predictor(
-        predictor,
-        model=model,
-        adapter=adapter,
-        member=None,
-        trust_remote_code=trust_remote_code,
-        device=device,
-    )
-    if not isinstance(opened._service, Deployed):
-        raise InputError("export takes a predictor from compare, fit or distill.")
-    graph = onnx_graph(opened._service, example)
+    graph = onnx_graph(open_predictor(predictor, replace(reopening, device=device)), example)
     with output.replace() as temporary:
         temporary.write_bytes(graph)

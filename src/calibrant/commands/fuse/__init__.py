@@ -1,73 +1,79 @@
 """`fuse`."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.core.arguments import PathLike, decoding
-from calibrant.data import Columns
-from calibrant.engine.progress import progress_bar
-from calibrant.engine.results import Comparison, check_output
-from calibrant.sources.features.reading import FuseRequest
+from calibrant.core.errors import InputError
+from calibrant.core.options import Chance, Loading, Names, Option, Options, Out, Reading
+from calibrant.core.settings import check_number
+from calibrant.core.signature import public
+
+if TYPE_CHECKING:
+    from calibrant.engine.results import Comparison
 
 
-@decoding
+@dataclass(frozen=True, kw_only=True)
+class Fusing(Options):
+    topic = "Gold and cheap labels"
+
+    gold: Annotated[Any, Option("FILE", "Rows with labels that you trust.")]
+    cheap: Annotated[Any, Option("FILE", "Rows with labels from a crowd, rules or an LLM.")]
+    test: Annotated[
+        Any, Option("FILE", "Gold rows for reporting. The default is cross-validation on gold.")
+    ] = None
+    select: Annotated[str, Option("NAME", "The predictor to save: multi-fidelity, gold-only or pooled.")] = (
+        "multi-fidelity"
+    )
+    gold_cost: Annotated[float, Option("X", "The price of a gold label, in any unit.")] = 10.0
+    cheap_cost: Annotated[float, Option("X", "The price of a cheap label.")] = 1.0
+    budget: Annotated[
+        float | None, Option("X", "What you could spend on more labels. The default is the cost so far.")
+    ] = None
+    features: Annotated[
+        Names | None,
+        Option("A,B", "With no model, the columns to learn from. The default is the numeric ones."),
+    ] = None
+
+    def __post_init__(self) -> None:
+        check_number("gold_cost", self.gold_cost)
+        check_number("cheap_cost", self.cheap_cost)
+        check_number("budget", self.budget, optional=True)
+        if self.budget is not None and self.budget < min(self.gold_cost, self.cheap_cost):
+            raise InputError(
+                f"A budget of {self.budget:g} buys no label. Give it in the units of the two costs."
+            )
+        if self.gold is None or self.cheap is None:
+            raise InputError("fuse needs both gold and cheap rows. Give each as a file or a table.")
+
+
+@public(without=("task", "label_map", "score_columns", "scores", "adapter", "member", "layers"))
 def fuse(
-    model: Any = None,
+    model: Annotated[
+        Any,
+        Option(
+            "MODEL", "A classifier or encoder, which supplies features. Leave it out for tables of numbers."
+        ),
+    ] = None,
     *,
-    gold: Any,
-    cheap: Any,
-    test: Any = None,
-    select: str = "multi-fidelity",
-    gold_cost: float = 10.0,
-    cheap_cost: float = 1.0,
-    budget: float | None = None,
-    features: str | Sequence[str] | None = None,
-    labels: PathLike | Sequence[str] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    max_length: int | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
-    seed: int = 0,
-    encoding: str | None = None,
-    revision: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-    out: PathLike | None = None,
-) -> Comparison:
-    """Learn one calibrated classifier from a few `gold` labels and many `cheap` ones, and advise on buying more.
+    fusing: Fusing,
+    reading: Reading,
+    loading: Loading,
+    chance: Chance,
+    out: Out = None,
+) -> "Comparison":
+    """Learn from many cheap labels and a few gold ones.
 
-    `model` is frozen, and supplies features: a classifier, or an encoder with no head. Without one, the rows
-    are tables or arrays of numbers. Without `test`, the scores come from cross-validation on the gold rows.
-    With `out`, the report, results and predictor are written there. docs/fuse.md describes every argument.
+    It saves one calibrated classifier, and says how far to trust the cheap source and what to label next.
+
+    Example:
+        calibrant fuse sentence-transformers/all-MiniLM-L6-v2 --gold gold.csv --cheap crowd.csv --out run
     """
     from calibrant.commands.fuse.run import run_fuse
+    from calibrant.engine.results import Comparison, finished
 
-    request = FuseRequest(
-        model=model,
-        gold=gold,
-        cheap=cheap,
-        test=test,
-        select=select,
-        gold_cost=gold_cost,
-        cheap_cost=cheap_cost,
-        budget=budget,
-        features=features,
-        labels=labels,
-        columns=Columns(text=text_column, text_pair=text_pair_column, label=label_column, group=group_column),
-        max_length=max_length,
-        tokenizer=tokenizer,
-        trust_remote_code=trust_remote_code,
-        revision=revision,
-        dtype=dtype,
-        device=device,
-        seed=seed,
+    return finished(
+        "fuse",
+        out,
+        lambda progress: Comparison(*run_fuse(model, fusing, reading, loading, chance.seed, progress)),
+        predictor=True,
     )
-    check_output(out, "fuse", predictor=True)
-    with progress_bar() as progress:
-        result = Comparison(*run_fuse(request, progress))
-    if out is not None:
-        result.save(out)
-    return result

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from calibrant import metrics
+from calibrant.commands.fuse import Fusing
 from calibrant.commands.fuse.findings import budget_statement, trust_statement
 from calibrant.core.results import Results
 from calibrant.core.task import Task
@@ -16,15 +17,15 @@ from calibrant.methods.fusion.fitting import GOLD_ONLY, Fusion
 from calibrant.methods.fusion.kernel import Labelled
 from calibrant.methods.fusion.queries import next_rows
 from calibrant.methods.fusion.trust import assess_trust
-from calibrant.sources.features.reading import FuseRequest
 from calibrant.sources.frames import label_names
-from calibrant.sources.reading import Split
+from calibrant.sources.rows import Split
 
 _LISTED = 100
 
 
 def advise(
-    request: FuseRequest,
+    fusing: Fusing,
+    seed: int,
     task: Task,
     fusion: Fusion,
     items: Tensor,
@@ -34,21 +35,21 @@ def advise(
 ) -> Results:
     """`items` numbers the gold rows and then the cheap ones. No test row plays a part."""
     rows = fusion.rows
-    trust = asdict(assess_trust(rows, items, fusion.fit(GOLD_ONLY), request.seed))
+    trust = asdict(assess_trust(rows, items, fusion.fit(GOLD_ONLY), seed))
     trust["informative"] = fusion.informative
     return {
         "trust": trust | {"statement": trust_statement(trust)},
-        "plan": _plan(request, rows, fused),
-        "label_next": _label_next(task, rows, items, cheap, fused, saved, request.seed),
+        "plan": _plan(fusing, rows, fused, seed),
+        "label_next": _label_next(task, rows, items, cheap, fused, saved, seed),
     }
 
 
-def _plan(request: FuseRequest, rows: Labelled, fused: Classifier) -> Results:
+def _plan(fusing: Fusing, rows: Labelled, fused: Classifier, seed: int) -> Results:
     """The default budget is what the labels in hand cost."""
-    gold_cost, cheap_cost = float(request.gold_cost), float(request.cheap_cost)
+    gold_cost, cheap_cost = float(fusing.gold_cost), float(fusing.cheap_cost)
     spent = int(rows.gold.sum()) * gold_cost + int((~rows.gold).sum()) * cheap_cost
-    budget = spent if request.budget is None else float(request.budget)
-    mixes = Forecast(fused.posterior, rows, request.seed).mixes(budget, gold_cost, cheap_cost)
+    budget = spent if fusing.budget is None else float(fusing.budget)
+    mixes = Forecast(fused.posterior, rows, seed).mixes(budget, gold_cost, cheap_cost)
     best = max(mixes, key=lambda mix: (mix.gain, mix.gold))
     plan = {"gold_cost": gold_cost, "cheap_cost": cheap_cost, "budget": budget}
     found = plan | {"best": asdict(best), "mixes": [asdict(mix) for mix in mixes]}

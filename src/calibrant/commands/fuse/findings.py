@@ -1,42 +1,14 @@
 """The scores of `fuse`, and its findings in plain words."""
 
-from collections.abc import Mapping
-
-from torch import Tensor
-
-from calibrant import metrics
-from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, POOLED
-from calibrant.metrics import Estimate, Scores, ranking
-from calibrant.metrics.bootstrap import as_array
-from calibrant.sources.reading import Split
+from calibrant.sources.rows import Split
 
 SUMMARIES = {
     FUSED: "Learns from both kinds of label, and learns how they differ.",
     GOLD_ONLY: "Ignores the cheap labels.",
     POOLED: "Learns from all labels as if they were equally good.",
 }
-
-
-class ClassScorer(metrics.Scorer):
-    """Adds `auroc`: with more than two classes, the mean over those present of each one's against the rest."""
-
-    def score(
-        self, prediction: Prediction, thresholds: Tensor | None = None, tuned: Tensor | None = None
-    ) -> Scores:
-        scores = super().score(prediction, thresholds, tuned)
-        auroc = ranking.mean_auroc(self._bootstrap, as_array(prediction.mean), self._truth)
-        return Scores(scores._statistics | {"auroc": auroc})
-
-    def base_rate_warning(self, name: str, scores: Mapping[str, Estimate]) -> list[str]:
-        nll, guess = scores["nll"]["value"], self.base_rate_nll
-        if nll is None or guess < 1e-9 or nll <= guess:
-            return []
-        return [
-            f"{name} does no better than always guessing the base rates (NLL {nll:.4f} against {guess:.4f}). "
-            "Do not trust it."
-        ]
 
 
 def described(split: Split, truncated: int) -> Results:

@@ -1,166 +1,152 @@
 """`fuse`: fit one classifier to cheap and gold labels, score it beside two baselines, and advise."""
 
 import time
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from calibrant import metrics
+from calibrant.commands.fuse import Fusing
 from calibrant.commands.fuse.advice import advise
-from calibrant.commands.fuse.findings import SUMMARIES, ClassScorer, described, effect, verdict
-from calibrant.core.encoded import Progress
-from calibrant.core.errors import InputError, unknown_name
+from calibrant.commands.fuse.findings import SUMMARIES, described, effect, verdict
+from calibrant.commands.fuse.reading import read_splits
+from calibrant.core.encoded import Encoded, Progress
+from calibrant.core.errors import InputError
+from calibrant.core.options import Loading, Reading
 from calibrant.core.prediction import Prediction
 from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.results import Results, header, strict
+from calibrant.core.settings import check_choice
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
 from calibrant.data.cells import listed
 from calibrant.decisions.drift.rule import Drift
-from calibrant.engine.splitting import FOLDS
-from calibrant.methods.fusion.classifier import Classifier, class_indicators
+from calibrant.decisions.policy import Policy
+from calibrant.engine.parts import FOLDS, untrained_rows
+from calibrant.methods.fusion.classifier import Classifier, Fused, class_indicators
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, POOLED, Fusion
 from calibrant.methods.fusion.kernel import Labelled
-from calibrant.models.provenance import among, hashes_of, read_seen
-from calibrant.serving.fusion import DeployedFusion, as_items, class_frame
+from calibrant.models.provenance import among, hashes_of
+from calibrant.scoring.judge import Judge
+from calibrant.scoring.scoreboard import Scoreboard
+from calibrant.scoring.verdict import base_rate_warnings
+from calibrant.serving.predictor import Predictor
+from calibrant.sources.base import Run
 from calibrant.sources.features.items import item_ids
-from calibrant.sources.features.reading import Featuriser, FuseRequest, read_splits
-from calibrant.sources.features.scaling import Scaling
-from calibrant.sources.reading import Split
-from calibrant.storage.fuse import FusionPackage
+from calibrant.sources.rows import Split
+from calibrant.storage.package import Package
 
 _LEAST_GOLD, _FEW_GOLD = 5, 30
 
 
 @dataclass(frozen=True)
-class Fused:
-    """The fitted classifiers, and their predictions on `split`: test, or val for the gold rows out of fold."""
+class FusedContest:
+    """The predictors, and their predictions on `split`: test, or val for the gold rows out of fold."""
 
-    featuriser: Featuriser
-    scaling: Scaling
-    usual: Tensor
-    likeness: float
-    classifiers: dict[str, Classifier]
+    fitted: dict[str, Predictor]
     split: str
+    rows: Encoded
     predictions: dict[str, Prediction]
 
-    @property
-    def fitted(self) -> Iterable[str]:
-        return self.classifiers
-
-    def deployed(self, name: str) -> DeployedFusion:
-        source, classifier = self.featuriser, self.classifiers[name]
-        package = FusionPackage(
-            source.task,
-            name,
-            self.scaling,
-            classifier,
-            self.usual,
-            source.prefer,
-            source.names,
-            (),
-            self.likeness,
-        )
-        return DeployedFusion(package, source.model)
+    def predictor(self, name: str) -> Predictor:
+        return self.fitted[name]
 
     def frame(self, name: str, split: str) -> pd.DataFrame:
-        if name not in self.predictions:
-            raise unknown_name("method", name, self.predictions)
-        if split != self.split:
-            raise unknown_name("split", split, [self.split])
-        return class_frame(self.featuriser.task, self.predictions[name])
+        check_choice("method", name, self.predictions)
+        check_choice("split", split, [self.split])
+        return self.fitted[name].frame(self.rows, self.predictions[name])
 
 
 @torch.inference_mode(False)
-def run_fuse(request: FuseRequest, progress: Progress) -> tuple[Results, Fused]:
-    start, seed = time.perf_counter(), request.seed
-    featuriser, splits, warnings = read_splits(request)
-    task, ids = featuriser.task, dict(zip(splits, item_ids(list(splits.values())), strict=True))
+def run_fuse(
+    model: Any, fusing: Fusing, reading: Reading, loading: Loading, seed: int, progress: Progress
+) -> tuple[Results, FusedContest]:
+    start, selected = time.perf_counter(), fusing.select
+    check_choice("method", selected, METHODS)
+    source, splits, warnings = read_splits(model, fusing, reading, loading)
+    task, ids = source.task, dict(zip(splits, item_ids(list(splits.values())), strict=True))
     targets, gold, groups = _stacked(task, splits, ids)
     warnings += _check_gold(task, targets[gold], groups[gold])
     warnings += _cheap_warnings(targets[gold], targets[~gold], ids) + _leaks(splits, ids)
-    fresh, flattered = _fresh(featuriser, splits.get("test", splits["gold"]))
-    warnings += flattered
-    features, costs, about = {}, {}, {}
+    scored, judged = ("test", splits["test"]) if "test" in splits else ("val", splits["gold"])
+    fresh, flattered = untrained_rows(judged, source.seen())
+    encoded, costs, about = {}, {}, {}
     for name, split in splits.items():
-        features[name], costs[name] = featuriser.features(split, progress=progress)
+        encoded[name], costs[name] = source.encode(split, Run(layers=(), progress=progress))
         about[name] = described(split, costs[name].truncated)
-        warnings += [*split.rows.warnings, *featuriser.truncation_warning(name, costs[name].truncated)]
-    encoded = time.perf_counter()
-    stacked = torch.cat([features.pop("gold"), features.pop("cheap")])
-    scaling = Scaling.of(stacked, seed)
-    if scaling.scale.isinf().all():
-        raise InputError(
-            "Nearly every gold and cheap row has the same features, so there is nothing to learn from."
-        )
-    rows = Labelled(scaling(stacked), targets, gold, groups)
+        warnings += [*split.rows.warnings, *source.truncation_warning(name, costs[name].truncated)]
+    fit_start = time.perf_counter()
+    both = Encoded(torch.cat([_features(encoded["gold"]), _features(encoded.pop("cheap"))]), groups=groups)
+    source = source.learn(source.finish(both), seed)
+    both, shown = source.finish(both), source.finish(encoded[judged.name])
+    rows = Labelled(_features(both), targets, gold, groups)
     items = torch.from_numpy(group_ids([*ids["gold"], *ids["cheap"]], None))
-    fusion, fitted, classifiers, methods = Fusion(rows, seed, items), {}, {}, {}
+    fusion, fitted, saved, methods = Fusion(rows, seed, items), {}, {}, {}
     for done, name in enumerate(METHODS):
         progress("fitting", done, len(METHODS))
         began = time.perf_counter()
         fitted[name] = fusion.fit(name)
-        classifiers[name] = fusion.student(name, fitted[name])
-        methods[name] = _entry(name, fusion, fitted[name]) | {
-            "fit_seconds": time.perf_counter() - began,
-            "passes": int(featuriser.model is not None),
-        }
+        saved[name] = Fused(fusion.student(name, fitted[name]))
+        methods[name] = _entry(name, fusion, fitted[name])
+        methods[name] |= {"fit_seconds": time.perf_counter() - began, "passes": len(source.models)}
     progress("fitting", len(METHODS), len(METHODS))
     if rare := [
-        label for label, common in zip(task.labels, fusion.common(request.select), strict=True) if not common
+        label for label, common in zip(task.labels, fusion.common(selected), strict=True) if not common
     ]:
         warnings.append(
-            f"{request.select} has fewer than {FEWEST_ROWS} items to learn {listed(rare, 5)} from. So that the "
+            f"{selected} has fewer than {FEWEST_ROWS} items to learn {listed(rare, 5)} from. So that the "
             "predictor gives none of them away, it ignores the features for those labels. Add rows."
         )
 
-    if "test" in splits:
-        scored, judged, predictions = "test", splits["test"], {}
-        for name, classifier in classifiers.items():
+    if scored == "test":
+        predictions, related = {}, torch.from_numpy(group_ids(ids["test"], judged.rows.groups))
+        for name, one in saved.items():
             began = time.perf_counter()
-            predictions[name] = classifier.predict(scaling(features["test"]))
+            predictions[name] = one.predict(shown)
             methods[name]["predict_seconds"] = costs["test"].seconds + time.perf_counter() - began
-        related = torch.from_numpy(group_ids(ids["test"], judged.rows.groups))
     else:
-        scored, judged, related = "val", splits["gold"], groups[gold]
-        predictions = _cross_validate(fusion, seed, progress)
-    truth = torch.tensor(judged.rows.targets)[fresh]
-    counted = {name: prediction.take(fresh) for name, prediction in predictions.items()}
-    scorer = ClassScorer(task, truth, groups=related[fresh], seed=seed)
-    scores = {name: scorer.score(prediction) for name, prediction in counted.items()}
-    for name, found in scores.items():
-        methods[name]["metrics"] = {scored: found.estimates}
-    methods[FUSED]["versus"] = {
-        name: {scored: scores[FUSED].minus(scores[name])} for name in (GOLD_ONLY, POOLED)
-    }
-    methods[POOLED]["versus"] = {GOLD_ONLY: {scored: scores[POOLED].minus(scores[GOLD_ONLY])}}
-    about[judged.name]["base_rate_nll"] = scorer.base_rate_nll
+        predictions, related = _cross_validate(fusion, seed, progress), groups[gold]
+    counted = torch.from_numpy(np.flatnonzero(fresh))
+    judge = Judge(
+        scored, task, replace(shown, groups=related).take(counted), None, None, seed, extra=["auroc"]
+    )
+    board = Scoreboard({scored: judge}, methods)
+    for name, prediction in predictions.items():
+        board.add(name, {scored: prediction.take(counted)})
+    methods[FUSED]["versus"] = {name: board.versus(FUSED, name) for name in (GOLD_ONLY, POOLED)}
+    methods[POOLED]["versus"] = {GOLD_ONLY: board.versus(POOLED, GOLD_ONLY)}
+    about[judged.name] |= judge.describe()
     results: Results = header("fuse", seed) | {
         "task": task.kind,
         "labels": task.labels,
-        "model": None if featuriser.model is None else featuriser.model.name,
-        "features": featuriser.names,
-        "selected": request.select,
+        "model": source.name,
+        "features": getattr(source, "names", ()),
+        "selected": selected,
         "splits": about,
         "methods": methods,
-        "reliability": {
-            scored: {name: metrics.reliability(task, p, truth, related[fresh]) for name, p in counted.items()}
-        },
-        **advise(request, task, fusion, items, splits["cheap"], fitted[FUSED], classifiers[request.select]),
-        "warnings": warnings + scorer.base_rate_warning(request.select, scores[request.select].estimates),
+        "reliability": board.reliability(METHODS),
+        **advise(
+            fusing, seed, task, fusion, items, splits["cheap"], fitted[FUSED], saved[selected].classifier
+        ),
     }
+    guesses = base_rate_warnings(results | {"splits": {scored: about[judged.name]}})
+    results["warnings"] = warnings + flattered + guesses
     results["trust"]["effect"] = effect(methods, scored)
     results["verdict"] = verdict(results, scored)
     results["encoded_rows"] = sum(cost.computed for cost in costs.values())
     now = time.perf_counter()
-    results["seconds"] = {"encode": encoded - start, "fit": now - encoded, "total": now - start}
-    drift = Drift.of(task, as_items(rows.x, groups), seed)
-    usual, likeness = drift.usual["distance"], drift.likeness
-    return strict(results), Fused(featuriser, scaling, usual, likeness, classifiers, scored, predictions)
+    results["seconds"] = {"encode": fit_start - start, "fit": now - fit_start, "total": now - start}
+    policy = Policy(task, (Drift.of(task, both, seed),))
+    predictors = {name: Predictor(Package(source, name, one, None, policy)) for name, one in saved.items()}
+    return strict(results), FusedContest(predictors, scored, shown, predictions)
+
+
+def _features(rows: Encoded) -> Tensor:
+    assert rows.features is not None
+    return rows.features
 
 
 def _stacked(
@@ -223,25 +209,6 @@ def _leaks(splits: dict[str, Split], ids: dict[str, list[str]]) -> list[str]:
                 f"{count:,} test rows share a group with {other} rows, which can flatter the results."
             )
     return warnings
-
-
-def _fresh(featuriser: Featuriser, judged: Split) -> tuple[Tensor, list[str]]:
-    """The rows to score, which are those that the model was not trained on, and the warnings about the rest."""
-    known = read_seen(None if featuriser.model is None else featuriser.model.source).trained
-    ids, name, warnings = judged.ids(), judged.name, []
-    if (trained := among(known, ids, None)).all():
-        raise InputError(
-            f"The model was trained on every {name} row, so they would only flatter it. Give other rows as --test."
-        )
-    if trained.any():
-        warnings.append(
-            f"Left out of the scores: {trained.sum():,} {name} rows, on which the model was trained."
-        )
-    if count := (among(known, ids, judged.rows.groups) & ~trained).sum():
-        warnings.append(
-            f"{count:,} {name} rows share a group with rows that the model was trained on, which can flatter it."
-        )
-    return torch.from_numpy(np.flatnonzero(~trained)), warnings
 
 
 def _entry(name: str, fusion: Fusion, classifier: Classifier) -> Results:

@@ -19,17 +19,21 @@ from calibrant.commands.study_emotions.published import (
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import FittedMethod, Problem
+from calibrant.core.options import Loading, Reading, Splits
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results, strict
-from calibrant.data import public, read_label_names
+from calibrant.data import public
 from calibrant.data.cells import fold
 from calibrant.decisions.targets import Targets
 from calibrant.decisions.thresholds.rule import fit_thresholds
 from calibrant.engine.choices import choose_methods
-from calibrant.engine.compare import Contest, run_compare
-from calibrant.engine.setup import Request
+from calibrant.engine.compare import run_compare
+from calibrant.engine.contest import Contest
+from calibrant.engine.request import Request
 from calibrant.models import TextInputs, cache
+from calibrant.models.processes import Processes
 from calibrant.scoring.judge import Judge
+from calibrant.sources.classifier import open_models
 from calibrant.training.seeds import generator
 
 COMMAND = "study emotions"
@@ -65,30 +69,34 @@ def fetch_study_data() -> StudyData:
     return StudyData(root / public.GOEMOTIONS.name, emoint, warnings)
 
 
-def study_request(model: Any, data: StudyData, **options: Any) -> Request:
+def study_request(model: Any, data: StudyData, seed: int, processes: Processes, **loading: Any) -> Request:
     folder = data.goemotions
     return Request(
         model=model,
-        train=folder / "train.tsv",
-        val=folder / "dev.tsv",
-        test=folder / "test.tsv",
-        shift={"emoint": data.emoint},
-        label_map=folder / "ekman_mapping.json",
-        labels=folder / "emotions.txt",
-        task="multilabel",
+        splits=Splits(
+            train=folder / "train.tsv",
+            val=folder / "dev.tsv",
+            test=folder / "test.tsv",
+            shift={"emoint": data.emoint},
+        ),
+        reading=Reading(
+            label_map=folder / "ekman_mapping.json", labels=folder / "emotions.txt", task="multilabel"
+        ),
+        loading=Loading(**loading),
         targets=Targets(thresholds=_THRESHOLDS),
-        **options,
+        seed=seed,
+        processes=processes,
     )
 
 
 def check_emotion_model(request: Request) -> None:
     """The files give labels by index, so a model that names others would be scored on the wrong ones."""
-    wanted, model = read_label_names(request.labels), request.open_models()[0]
+    wanted, model = request.given().names or (), open_models(request.given())[0]
     model.inspect(TextInputs(["This is a short text."]))
     named = model.label_names is not None and not all(name.isdigit() for name in model.label_names)
     if model.outputs != len(wanted) or (named and list(map(fold, model.label_names or ())) != list(wanted)):
         raise InputError(
-            f"{model.name} does not predict GoEmotions' {len(wanted)} labels in the order of {request.labels}. "
+            f"{model.name} does not predict GoEmotions' {len(wanted)} labels in the order of {request.reading.labels}. "
             "Give a model that does, or fine-tune this one with --backbone."
         )
 
@@ -128,7 +136,7 @@ class _Bench:
 
     def __init__(self, contest: Contest) -> None:
         self._contest, self._setup, self._problem = contest, contest.setup, contest.setup.problem
-        self._task = contest.setup.checked.encoder.task
+        self._task = contest.setup.source.task
         self.judges = {split: self._judge(split, contest.setup.parts[split]) for split in _SPLITS}
 
     def _judge(self, split: str, rows: Encoded) -> Judge:
@@ -180,7 +188,7 @@ class _Bench:
 
     def _passes(self, rows: Encoded, progress: Progress) -> tuple[Tensor, float, float]:
         """The draws, their seconds, and the seconds of a plain pass beside them. Shards are cached, to resume."""
-        model, seed = self._setup.checked.encoder.models[0], self._problem.seed
+        model, seed = self._setup.source.models[0], self._problem.seed
         assert isinstance(rows.inputs, TextInputs)
         store = cache.TensorCache([model.settings, "dropout", DROPOUT_PASSES, seed])
         shards, seconds = [], torch.zeros(2, dtype=torch.float64)

@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from calibrant.commands.compare import request_of
 from calibrant.commands.tune.spaces import read_wishes
 from calibrant.commands.tune.targets import TRAINING, finetune_target, method_target, pretrain_target
 from calibrant.core.arguments import PathLike, decoding
@@ -13,6 +12,7 @@ from calibrant.core.launch import is_launched
 from calibrant.core.results import strict
 from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.engine.progress import progress_bar
+from calibrant.engine.request import request_of
 from calibrant.engine.results import Result, check_output
 from calibrant.methods.registry import ENTRIES
 from calibrant.search.sampler import require_optuna

@@ -14,7 +14,8 @@ from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import SharedWork
 from calibrant.core.settings import check_choice
 from calibrant.engine.choices import Choice
-from calibrant.engine.setup import Request, Setup, check, encode
+from calibrant.engine.request import Request
+from calibrant.engine.setup import Setup, check, encode
 from calibrant.engine.training.finetune import read_training_data, run_finetune
 from calibrant.engine.training.pretrain import check_pretrain, run_pretrain
 from calibrant.methods.crossfit import cross_fit
@@ -68,10 +69,10 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
     # With no test file, `compare` takes its test rows from val. The same rows are left out here.
     choice = Choice(entry, untuned)
     checked = check(request.serving([choice]), needs_test=True)
-    if obstacle := choice.obstacle(checked.encoder):
+    if obstacle := choice.obstacle(checked.source):
         raise NotApplicable(f"{entry.name} does not apply here. {obstacle}")
     setup = encode(checked, progress)
-    problem, model = setup.problem, checked.encoder.model
+    problem = setup.problem
 
     def fit(settings: Settings, seed: int) -> tuple[Outcome, Settings]:
         # Nothing is shared between trials, so each pays for all of its own work.
@@ -86,7 +87,7 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
         before, diagnostics = None, {}
     return Target(
         name=entry.name,
-        model=None if model is None else model.name,
+        model=setup.source.name,
         metric="out-of-fold NLL",
         unit="seconds",
         ranges=ranges(diagnostics),
@@ -103,11 +104,11 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
 
 
 def _identity(setup: Setup) -> dict[str, Any]:
-    checked, model = setup.checked, setup.checked.encoder.model
+    checked, model = setup.checked, next(iter(setup.source.models), None)
     identity: dict[str, Any] = {
         "weights_hash": model and [model.fingerprint, model.max_length],
         "adapter_hash": model and model.adapter and model.adapter.fingerprints[1],
-        "scores": checked.request.scores,
+        "scores": checked.request.loading.scores,
         "unlabelled_rows_hash": None if checked.unlabelled is None else derive(*checked.unlabelled.ids()),
         "train_rows_hash": None,
     }
@@ -123,13 +124,15 @@ def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Tar
     )
 
     def recipe(settings: Settings) -> FinetuneRecipe:
-        given: Settings = {"max_length": request.max_length} | settings
+        given: Settings = {"max_length": request.loading.max_length} | settings
         return FinetuneRecipe(**given)
 
     base = recipe(wishes.fixed)
     ranges = spaces.resolve("finetune", wishes, *spaces.finetune_ranges(base), recipe)
-    machine = find_machine(request.device)
-    data = read_training_data(request.model, request.train, request.val, request, request, base.head)
+    machine = find_machine(request.loading.device)
+    data = read_training_data(
+        request.model, request.splits.train, request.splits.val, request.reading, request.loading, base.head
+    )
 
     def run(settings: Settings, seed: int, folder: Path) -> Outcome:
         results = run_finetune(data, recipe(settings | {"seed": seed}), 1, machine, folder, progress).results
@@ -146,7 +149,7 @@ def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Tar
             "model": data.source,
             "train_rows_hash": data.train.digest(),
             "val_rows_hash": data.val.digest(),
-            "max_length": request.max_length,
+            "max_length": request.loading.max_length,
         },
         notes=data.notes,
         warnings=data.warnings,

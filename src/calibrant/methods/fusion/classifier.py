@@ -10,7 +10,9 @@ import torch
 from scipy import optimize
 from torch import Tensor
 
+from calibrant.core.encoded import Encoded, Runner, chunks
 from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
+from calibrant.core.method import FittedMethod
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 from calibrant.methods.fusion.kernel import Labelled
@@ -66,7 +68,7 @@ class Classifier(Record, Generic[Latent], tag="fusion-classifier"):
 
     def predict(self, x: Tensor) -> Prediction:
         """The gold label of scaled features. Epistemic: the mutual information of labels and latent values."""
-        return Prediction.concat([self._predict(chunk) for chunk in x.split(_CHUNK)])
+        return Prediction.concat([self._predict(chunk) for chunk in chunks(x, _CHUNK)])
 
     def _predict(self, x: Tensor) -> Prediction:
         mean, variance = self.posterior.latent(x)
@@ -76,6 +78,17 @@ class Classifier(Record, Generic[Latent], tag="fusion-classifier"):
         noise = _expected(lambda f: _entropy(f.sigmoid()), mean, variance).sum(1)
         share = (1 - noise / _entropy(own).sum(1).clamp_min(PROBABILITY_FLOOR)).clamp(0, 1)
         return Prediction(probs[:, -mean.shape[1] :], total, share * total)
+
+
+@dataclass(frozen=True)
+class Fused(FittedMethod, tag="fused"):
+    """A classifier on the scaled features of some rows."""
+
+    classifier: Classifier
+
+    def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
+        assert rows.features is not None
+        return self.classifier.predict(rows.features)
 
 
 def left_out(posterior: Posterior, rows: Labelled) -> Tensor:

@@ -1,6 +1,5 @@
-"""Fit each score on val, and score each val answer with a fit that never saw its fold."""
+"""Fit a score for answers on some folds of val."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from calibrant.core.likelihood import Bernoulli
-from calibrant.core.method import SharedWork, without
+from calibrant.core.method import Fit, Method, Problem, SharedWork, Tuner, without
 from calibrant.core.ridge import fit_ridge, softened
-from calibrant.methods.qa.registry import SCORES
+from calibrant.methods.qa.registry import WITH_DROPOUT, WITH_MEMBERS
 from calibrant.methods.qa.score import (
     OWN,
     AnswerScore,
@@ -23,7 +22,7 @@ from calibrant.methods.qa.score import (
 )
 from calibrant.methods.qa.variance import VarianceHead, fit_variance_head
 from calibrant.metrics import aurc
-from calibrant.models.qa.evidence import Answer
+from calibrant.models.qa.evidence import Answer, Answered
 
 Folds = tuple[int, ...]
 
@@ -33,12 +32,24 @@ _STATE_PENALTIES = (64.0, 8.0, 1.0)  # times the number of state features
 
 
 @dataclass(frozen=True)
-class FittedScore:
-    """`out_of_fold` is each val answer's log odds. `seconds` is what the score would cost alone."""
+class AnswerMethod(Method):
+    """The score of this name in the registry."""
 
-    score: AnswerScore
-    out_of_fold: Tensor
-    seconds: float
+    name: str
+
+    def prepare(self, problem: Problem) -> Tuner:
+        val = problem.val
+        assert isinstance(val.inputs, Answered)
+        answers, right = val.inputs.answers, val.y[:, 0] > 0.5
+        judged = problem.shared.get(
+            "answers", lambda: Validation(answers, right, problem.folds, problem.seed, problem.shared)
+        )
+
+        def tune(folds: Folds) -> Fit:
+            score = judged.fit(self.name, folds)
+            return Fit(score, {"signals": list(score.weights)})
+
+        return tune
 
 
 def _fit_right(
@@ -52,19 +63,12 @@ def _fit_right(
 class Validation:
     """Judged answers in three or more folds. Work that several scores need is done once."""
 
-    def __init__(self, answers: Sequence[Answer], right: Tensor, folds: Tensor, seed: int) -> None:
+    def __init__(
+        self, answers: Sequence[Answer], right: Tensor, folds: Tensor, seed: int, shared: SharedWork
+    ) -> None:
         self._answers, self._right, self._folds, self._seed = answers, right, folds, seed
         self._fixed, self._states = fixed_signals(answers), layer_states(answers)
-        self._shared = SharedWork()
-
-    def cross_fit(self, name: str) -> FittedScore:
-        start, folds = time.perf_counter(), tuple(self._folds.unique().tolist())
-        out_of_fold = torch.empty(len(self._answers), dtype=torch.float64)
-        for fold in folds:
-            score = self._fit(name, without(folds, fold))
-            out_of_fold[self._rows((fold,))] = score.log_odds(self._answers_of((fold,)))
-        score = self._fit(name, folds)
-        return FittedScore(score, out_of_fold, time.perf_counter() - start + self._shared.settle())
+        self._shared = shared
 
     def _rows(self, folds: Folds) -> Tensor:
         """Indices, fold by fold."""
@@ -91,7 +95,7 @@ class Validation:
         parts = [self._held_out_head_signals(folds, fold) for fold in folds]
         return signals | {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
-    def _fit(self, name: str, folds: Folds) -> AnswerScore:
+    def fit(self, name: str, folds: Folds) -> AnswerScore:
         if name == "map":
             return AnswerScore({OWN: 1.0})
         with_head = name in ("mean-variance", "composed", "combiner")
@@ -104,14 +108,14 @@ class Validation:
             best = min(own, key=lambda signal: aurc(signals[signal], ~right))
             signals = {best: signals[best]}
             weights, bias = _fit_right(signals[best][:, None], right, _LINK_PENALTY)
-        first, entry = self._answers[0], SCORES[name]
+        first = self._answers[0]
         return AnswerScore(
             dict(zip(signals, weights.tolist(), strict=True)),
             bias,
             self._head(folds) if with_head else None,
             state_weights,
-            len(first.dropout.log_probs) if first.dropout and (entry.dropout or name == "combiner") else 0,
-            bool(first.members) and (entry.members or name in ("composed", "combiner")),
+            len(first.dropout.log_probs) if first.dropout and name in (*WITH_DROPOUT, "combiner") else 0,
+            len(first.members) * (name in WITH_MEMBERS),
         )
 
     def _combine(self, signals: Tensor, folds: Folds) -> tuple[Tensor, Tensor, float]:

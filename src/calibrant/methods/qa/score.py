@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from calibrant.core.records import Record
+from calibrant.core.encoded import Encoded, Runner
+from calibrant.core.likelihood import Bernoulli
+from calibrant.core.method import FittedMethod
+from calibrant.core.prediction import Prediction
 from calibrant.methods.qa.spread import logit_variance, spread_signals
 from calibrant.methods.qa.steps import Layout
 from calibrant.methods.qa.variance import VarianceHead
-from calibrant.models.qa.evidence import Answer, log_odds
+from calibrant.models.qa.evidence import Answer, Answered, log_odds
 
 Signals = dict[str, Tensor]
 """One number an answer under each name, "SOURCE/WHAT". Saved scores hold the names, so they never change."""
@@ -21,10 +24,10 @@ _CHUNK = 256
 
 
 @dataclass(frozen=True)
-class AnswerScore(Record, tag="qa-score"):
+class AnswerScore(FittedMethod, tag="qa-score"):
     """sigmoid(Σ weight · signal + state_weights · states + bias).
 
-    `dropout_passes` and `uses_members` say what the answers must carry, beyond the plain pass.
+    `dropout_passes` and `members` say what the answers must carry, beyond the plain pass.
     """
 
     weights: dict[str, float]
@@ -32,10 +35,22 @@ class AnswerScore(Record, tag="qa-score"):
     head: VarianceHead | None = None
     state_weights: Tensor | None = None
     dropout_passes: int = 0
-    uses_members: bool = False
+    members: int = 0
+
+    @property
+    def reads_members(self) -> bool:  # type: ignore[override]
+        return bool(self.members)
+
+    @property
+    def passes(self) -> int:
+        return 1 + self.dropout_passes + self.members
+
+    def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
+        assert isinstance(rows.inputs, Answered)
+        return Bernoulli().point(self.log_odds(rows.inputs.answers)[:, None])
 
     def log_odds(self, answers: Sequence[Answer]) -> Tensor:
-        """(answers,) in float64. Unlike the probability, it does not saturate into ties."""
+        """(answers,) in float64."""
         return torch.cat([self._chunk(answers[at : at + _CHUNK]) for at in range(0, len(answers), _CHUNK)])
 
     def _chunk(self, answers: Sequence[Answer]) -> Tensor:

@@ -19,7 +19,7 @@ from calibrant.data.qa_judges import Question
 from calibrant.models import batching, huggingface, weights
 from calibrant.models.cache import TensorCache, digest
 from calibrant.models.dropout import FixedDropout, dropout_on
-from calibrant.models.qa.evidence import Answer, Reader, Reading, Steps, Trace, compact, condense
+from calibrant.models.qa.evidence import Answer, Asking, Reader, Steps, Trace, compact, condense
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.qa.noise import inserted_dropout, insertion_sites
@@ -35,26 +35,26 @@ class Answerer:
         self,
         original: nn.Module,
         tokenizer: Tokenizer,
-        reading: Reading,
+        asking: Asking,
         placed: weights.Placement,
         source: str | None,
     ) -> None:
-        self.source, self.name, self.reading = source, str(source or type(original).__name__), reading
+        self.source, self.name, self.asking = source, str(source or type(original).__name__), asking
         self.dtype, device = placed.dtype, placed.device
-        self.max_length: int | None = reading.max_length
+        self.max_length: int | None = asking.max_length
         self.fingerprint = weights.fingerprint(original)
         self.tokenizer_fingerprint: str | None = tokenizer.fingerprint
         self._original, self._tokenizer, self._edits = original, tokenizer, weights.edit_count(original)
         self._module: Any = weights.private_copy(placed.module, device)
-        kind = ExtractiveReader if reading.kind == "extractive" else GenerativeReader
-        self._reader: Reader[Any] = kind(tokenizer.inner, reading)
+        kind = ExtractiveReader if asking.kind == "extractive" else GenerativeReader
+        self._reader: Reader[Any] = kind(tokenizer.inner, asking)
         self._budget = batching.CPU_TOKENS if device.type == "cpu" else batching.ACCELERATOR_TOKENS
         self._lock = threading.RLock()
         generation = getattr(self._module, "generation_config", None)
         self._key = digest(
             [self.fingerprint, type(original).__name__, huggingface.settings(self._module.config)],
             [tokenizer.settings, tokenizer.inner.chat_template, generation and generation.to_diff_dict()],
-            [vars(reading), weights.float_type(self._module), device.type],
+            [vars(asking), weights.float_type(self._module), device.type],
         )
 
     @contextmanager

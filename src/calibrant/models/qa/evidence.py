@@ -3,6 +3,7 @@
 An answer is a run of choices, or steps: a span's start and end, or each generated token.
 """
 
+import hashlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ Trace = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
-class Reading(Record, tag="qa-reading"):
+class Asking(Record, tag="qa-reading"):
     """How questions are put to a model. `kind` is extractive, causal or encoder-decoder."""
 
     kind: str = ""
@@ -73,6 +74,29 @@ class Answer:
         return self.candidates[:, 0]
 
 
+@dataclass(frozen=True)
+class Answered:
+    """Questions as a model's `Inputs`, with their answers once it has run."""
+
+    questions: Sequence[Question]
+    answers: Sequence[Answer] = ()
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def take(self, rows: Sequence[int]) -> "Answered":
+        return Answered(
+            [self.questions[row] for row in rows], self.answers and [self.answers[row] for row in rows]
+        )
+
+    def ids(self) -> list[str]:
+        return [hashlib.sha256(f"{one.text}\n{one.context}".encode()).hexdigest() for one in self.questions]
+
+    @property
+    def texts(self) -> list[str]:
+        return [question.text for question in self.questions]
+
+
 class Sized(Protocol):
     @property
     def size(self) -> int:
@@ -87,7 +111,7 @@ class Reader(ABC, Generic[P]):
     """Puts questions to a model. The model must be in evaluation mode."""
 
     tokenizer: Any
-    reading: Reading
+    asking: Asking
 
     @cached_property
     def _text(self) -> PlainText:

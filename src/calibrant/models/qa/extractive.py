@@ -53,7 +53,7 @@ class Windows:
 
 class ExtractiveReader(Reader[Windows]):
     def prompt(self, question: Question) -> Windows:
-        texts = shortened(question.text, self.reading.max_length, self._ids), question.context
+        texts = shortened(question.text, self.asking.max_length, self._ids), question.context
         encoded = self._text.tokenizer_for(*texts)(*texts, return_offsets_mapping=True, verbose=False)
         sides = encoded.sequence_ids()
         asked, passage = ([at for at, side in enumerate(sides) if side == wanted] for wanted in (0, 1))
@@ -62,10 +62,10 @@ class ExtractiveReader(Reader[Windows]):
                 f"The question {question.text[:60]!r} has no passage, and an extractive model needs one. "
                 "Give it a context."
             )
-        excess = set(asked[self.reading.max_length // 2 :])
+        excess = set(asked[self.asking.max_length // 2 :])
         before = [at for at in range(passage[0]) if at not in excess]
         after = list(range(passage[-1] + 1, len(sides)))
-        room = min(self.reading.max_length - len(before) - len(after), len(passage))
+        room = min(self.asking.max_length - len(before) - len(after), len(passage))
         starts = window_starts(len(passage), room)
         layout = torch.tensor([before + passage[start : start + room] + after for start in starts])
         inputs = {
@@ -96,7 +96,7 @@ class ExtractiveReader(Reader[Windows]):
         return traces
 
     def answer(self, question: Question, prompt: Windows, trace: Trace) -> Answer:
-        depths = mask_null(trace["logits"].double(), self.reading.allow_null).log_softmax(1)
+        depths = mask_null(trace["logits"].double(), self.asking.allow_null).log_softmax(1)
         span = self._span(trace["logits"][-1])
         candidates = rivals(depths[-1].T, span)
         log_probs = condense(depths[-1].T, candidates)
@@ -112,10 +112,10 @@ class ExtractiveReader(Reader[Windows]):
 
     def replay(self, model: Any, prompt: Windows, choices: Tensor) -> tuple[Tensor, Tensor]:
         [(logits, states)] = self._run(model, [prompt])
-        return mask_null(logits, self.reading.allow_null).T, states[-1, choices]
+        return mask_null(logits, self.asking.allow_null).T, states[-1, choices]
 
     def _span(self, logits: Tensor) -> Tensor:
-        return top_spans(mask_null(logits.double(), self.reading.allow_null), 1)[0][0]
+        return top_spans(mask_null(logits.double(), self.asking.allow_null), 1)[0][0]
 
     def _run(self, model: Any, prompts: Sequence[Windows]) -> list[tuple[Tensor, Tensor]]:
         """Each passage's logits, (positions, 2), and states, (depths, positions, size)."""

@@ -40,7 +40,7 @@ class Prompt:
 class GenerativeReader(Reader[Prompt]):
     @property
     def _causal(self) -> bool:
-        return self.reading.kind == "causal"
+        return self.asking.kind == "causal"
 
     @property
     def _chat(self) -> bool:
@@ -56,7 +56,7 @@ class GenerativeReader(Reader[Prompt]):
 
     def prompt(self, question: Question) -> Prompt:
         """The question's tokens. A passage that does not fit loses its end."""
-        context, limit = question.context, self.reading.max_length
+        context, limit = question.context, self.asking.max_length
         while (size := self._size(question, context)) > limit and context:
             context = context[: len(context) * limit // size]
         if size > limit:
@@ -99,7 +99,7 @@ class GenerativeReader(Reader[Prompt]):
 
     def _render(self, question: Question, context: str) -> str:
         values = {"question": self._broken(question.text), "context": self._broken(context)}
-        template = self.reading.prompt or self._default_template(bool(question.context))
+        template = self.asking.prompt or self._default_template(bool(question.context))
         text = _FIELDS.sub(lambda field: values[field[1]], template)
         if self._chat:
             turn = [{"role": "user", "content": text}]
@@ -117,7 +117,7 @@ class GenerativeReader(Reader[Prompt]):
         task = "Answer in one short sentence."
         if has_context:
             task = "{context}\n\nAnswer with a short phrase from the text above."
-        if self.reading.allow_null:
+        if self.asking.allow_null:
             task += f' If there is no answer, say "{_NULL}".'
         return task + "\nQuestion: {question}" + ("" if self._chat else "\nAnswer:")
 
@@ -125,7 +125,7 @@ class GenerativeReader(Reader[Prompt]):
         from transformers import GenerationConfig  # Slow, and a classifier does not need it.
 
         family, longest = Family(model), max(prompt.size for prompt in prompts)
-        if len(prompts) > 1 and longest + self.reading.max_new_tokens > family.most_padded:
+        if len(prompts) > 1 and longest + self.asking.max_new_tokens > family.most_padded:
             return [self.read(model, [prompt])[0] for prompt in prompts]
         family.choose_attention(longest)
         stops = self._stops(model)
@@ -139,7 +139,7 @@ class GenerativeReader(Reader[Prompt]):
             repetition_penalty=1.0,
             no_repeat_ngram_size=0,
             min_length=0,
-            max_new_tokens=self.reading.max_new_tokens,
+            max_new_tokens=self.asking.max_new_tokens,
             eos_token_id=stops or None,
             pad_token_id=pad,
             return_dict_in_generate=True,
@@ -177,7 +177,7 @@ class GenerativeReader(Reader[Prompt]):
     def answer(self, question: Question, prompt: Prompt, trace: Trace) -> Answer:
         text = self.tokenizer.decode(trace["candidates"][:, 0], skip_special_tokens=True)
         text = (text.split("\n")[0] if self._line_ends else text).strip()
-        if self.reading.allow_null and words(text) == [_NULL]:
+        if self.asking.allow_null and words(text) == [_NULL]:
             text = ""
         return Answer(
             text,

@@ -10,7 +10,7 @@ from calibrant.core.errors import InputError
 from calibrant.models import hub, huggingface, weights
 from calibrant.models.opening import find_tokenizer, unwrap
 from calibrant.models.qa.answerer import Answerer
-from calibrant.models.qa.evidence import Reading
+from calibrant.models.qa.evidence import Asking
 from calibrant.models.tokenizer import Tokenizer
 
 ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module
@@ -25,7 +25,7 @@ _WINDOW, _LONGEST_PROMPT, _FEWEST_TOKENS, _NEW_TOKENS = 384, 2048, 16, 32
 
 def open_answerer(
     model: ModelSource,
-    reading: Reading,
+    asking: Asking,
     *,
     tokenizer: Any = None,
     device: str | None = None,
@@ -33,7 +33,7 @@ def open_answerer(
     revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Answerer:
-    """What `reading` leaves empty or zero is set from the model."""
+    """What `asking` leaves empty or zero is set from the model."""
     asked = None if device is None else weights.parse_device(device)
     weights.check_dtype(dtype)
     model = hub.located(model, revision)
@@ -50,13 +50,13 @@ def open_answerer(
     if kind == "extractive" and not found.is_fast:
         raise InputError(f"The tokenizer of {name} cannot map tokens back to text. Give its fast tokenizer.")
     placed = weights.place(module, asked, dtype, from_files=source is not None)
-    return Answerer(module, reader, _completed(reading, kind, module, reader, name), placed, source)
+    return Answerer(module, reader, _completed(asking, kind, module, reader, name), placed, source)
 
 
 def open_member(model: ModelSource, main: Answerer, **options: Any) -> Answerer:
     """A model whose steps line up with those of `main`."""
     options.pop("revision", None)  # It is that of the main model.
-    member = open_answerer(model, main.reading, **options)
+    member = open_answerer(model, main.asking, **options)
     if member.tokenizer_fingerprint != main.tokenizer_fingerprint:
         raise InputError(
             f"The member {member.name} has another tokenizer than {main.name}, so their answers cannot be "
@@ -86,15 +86,15 @@ def _load(source: str, trust_remote_code: bool) -> Any:
     return huggingface.load_trained(source, loader, "question answering", trust_remote_code=trust_remote_code)
 
 
-def _completed(reading: Reading, kind: str, module: Any, tokenizer: Tokenizer, name: str) -> Reading:
-    if reading.kind not in ("", kind):
-        raise InputError(f"{name} is {kind}, but a model that is {reading.kind} is needed here. Give one.")
-    if kind == "extractive" and (reading.prompt or reading.max_new_tokens):
+def _completed(asking: Asking, kind: str, module: Any, tokenizer: Tokenizer, name: str) -> Asking:
+    if asking.kind not in ("", kind):
+        raise InputError(f"{name} is {kind}, but a model that is {asking.kind} is needed here. Give one.")
+    if kind == "extractive" and (asking.prompt or asking.max_new_tokens):
         raise InputError(f"{name} points at spans and writes nothing. Remove --prompt and --max-new-tokens.")
-    new = 0 if kind == "extractive" else reading.max_new_tokens or _NEW_TOKENS
+    new = 0 if kind == "extractive" else asking.max_new_tokens or _NEW_TOKENS
     positions, reserved = huggingface.position_limit(module), new if kind == "causal" else 0
     limits = [limit - reserved for limit in (positions, tokenizer.limit) if limit is not None]
-    length = reading.max_length or min([_WINDOW if kind == "extractive" else _LONGEST_PROMPT, *limits])
+    length = asking.max_length or min([_WINDOW if kind == "extractive" else _LONGEST_PROMPT, *limits])
     if length < _FEWEST_TOKENS:
         raise InputError(
             f"Only {max(length, 0)} tokens are left for a question and its passage, and {_FEWEST_TOKENS} are "
@@ -105,4 +105,4 @@ def _completed(reading: Reading, kind: str, module: Any, tokenizer: Tokenizer, n
             f"{name} takes at most {positions:,} tokens, but {max(length + reserved, new):,} were asked for. "
             f"Lower --max-length{' or --max-new-tokens' if new else ''}."
         )
-    return replace(reading, kind=kind, max_length=length, max_new_tokens=new)
+    return replace(asking, kind=kind, max_length=length, max_new_tokens=new)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from calibrant.sources.reading import Split
+from calibrant.sources.rows import Split
 
 _STRAYS = 0.02
 """The share of rows that may break a rule."""

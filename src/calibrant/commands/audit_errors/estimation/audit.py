@@ -154,8 +154,8 @@ class ErrorAudit:
         q_values, half = stats.false_discovery_control(p_values), student.ppf(0.975) * error
         effects = []
         for j in np.argsort(-np.abs(effect) / error, kind="stable"):
-            rows, down, up = self._rows_with(j) if features.names[j].is_flag else {}, half[j], half[j]
-            if settings.loss == "squared" and (rate := rows.get("error_rate")) and rate["value"] is not None:
+            found, down, up = self._rows_with(j) if features.names[j].is_flag else {}, half[j], half[j]
+            if settings.loss == "squared" and (rate := found.get("error_rate")) and rate["value"] is not None:
                 down, up = max(down, rate["value"] - rate["low"]), max(up, rate["high"] - rate["value"])
             about = {
                 "effect": {"value": effect[j], "low": effect[j] - down, "high": effect[j] + up},
@@ -163,7 +163,7 @@ class ErrorAudit:
                 "q_value": q_values[j],
                 "significant": bool(q_values[j] <= settings.false_discovery_rate),
             }
-            effects.append(vars(features.names[j]) | about | rows)
+            effects.append(vars(features.names[j]) | about | found)
         return effects
 
     def _rows_with(self, flag: int) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
 from calibrant.core.method import Fit, FittedMethod, Method, Problem
 from calibrant.data import assign_folds
 from calibrant.engine.choices import choice_of
-from calibrant.engine.splitting import FOLDS
+from calibrant.engine.parts import FOLDS
 from calibrant.methods.registry import ENTRIES
 from calibrant.methods.scaling.floor import Floor, Floored
 from calibrant.methods.scaling.shifted import Shifted, fit_shifted

@@ -1,0 +1,226 @@
+"""What a kind of model owes the engine.
+
+rows → open → read → encode → (method, rules) → frame
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import pandas as pd
+from torch import Tensor
+
+from calibrant.core.encoded import Encoded, Progress, Runner, Watcher, no_progress
+from calibrant.core.errors import InputError
+from calibrant.core.method import FittedMethod
+from calibrant.core.options import Loading, Reading, Reopening
+from calibrant.core.prediction import Prediction
+from calibrant.core.records import UNSAVED, Record
+from calibrant.core.task import Task, TaskKind, parse_task_kind
+from calibrant.data import Columns, LabelMap, Table, read_label_names, stream_inputs
+from calibrant.data.columns import free_columns
+from calibrant.data.labels import LabelColumns, locate_labels
+from calibrant.models import Model
+from calibrant.models.processes import ALONE, Processes
+from calibrant.models.provenance import Seen
+from calibrant.sources.frames import prediction_frame
+from calibrant.sources.references import ModelReference, reopen
+from calibrant.sources.rows import Labels, Opened, Split, holds_tensors, open_rows, with_labels_beside
+from calibrant.sources.tracing import Traced
+
+
+@dataclass(frozen=True, kw_only=True)
+class Given:
+    """A model and its data as the user gave them. `data` holds each split by name, and `labelled` names some."""
+
+    model: Any
+    data: Mapping[str, Any]
+    labelled: Collection[str]
+    loading: Loading
+    reading: Reading
+    _opened: dict[str, Opened] = field(default_factory=dict, repr=False)
+
+    @property
+    def names(self) -> tuple[str, ...] | None:
+        return None if self.reading.labels is None else read_label_names(self.reading.labels)
+
+    @property
+    def declared(self) -> TaskKind | None:
+        return None if self.reading.task is None else parse_task_kind(self.reading.task)
+
+    def opened(self, kind: type["Source"]) -> dict[str, Opened]:
+        """Every split, opened once. Call it before opening the model, which may have to be downloaded."""
+        for name in (name for name in self.data if name not in self._opened):
+            labels: Labels = "required" if name in self.labelled else "none"
+            self._opened[name] = kind.open_rows(
+                self.data[name], name, labels, [self.reading.columns], self.names or ()
+            )
+        return self._opened
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """How to make one pass. `layers` are the depths to pool; None means the model's usual ones."""
+
+    layers: Sequence[str] | None = None
+    cache: bool = True
+    progress: Progress = no_progress
+    processes: Processes = ALONE
+    watcher: Watcher | None = None
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`seconds` is what the model's pass cost when first run, even if it came from the cache this time.
+
+    `rerun_seconds` is for any further passes that the source itself makes, for methods with several.
+    """
+
+    truncated: int = 0
+    computed: int = 0
+    seconds: float = 0.0
+    member_seconds: float = 0.0
+    rerun_seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Record, ABC):
+    """One kind of model, with its task. A predictor saves its fields, with `references` for the open `models`.
+
+    `columns` are those that it was fitted on. `models` holds the model and then any ensemble members.
+    """
+
+    task: Task
+    columns: Columns | None = None
+    references: tuple[ModelReference, ...] = ()
+    models: tuple[Any, ...] = field(default=(), metadata=UNSAVED)
+
+    learns: ClassVar[bool] = False
+    """Whether it has no outputs until `learn` has seen a train split."""
+    open_rows = staticmethod(open_rows)
+
+    # Opening
+
+    @classmethod
+    def recognises(cls, given: Given) -> bool:
+        """Whether `compare` should take the model for this kind."""
+        return False
+
+    @classmethod
+    def start(cls, given: Given) -> Self:
+        """Open the model, and find the task from it and from val."""
+        raise NotImplementedError
+
+    def learn(self, train: Encoded, seed: int) -> Self:
+        raise NotImplementedError
+
+    def serving(self, fitted: FittedMethod) -> Self:
+        """Without what this method does not need."""
+        return self if fitted.reads_members else replace(self, models=self.models[:1])
+
+    def reopen(self, folder: Path, options: Reopening) -> Self:
+        """With the models that a saved predictor refers to."""
+        return replace(self, models=reopen(self.references, folder, options, self._reopen))
+
+    def _reopen(self, place: Any, adapter: Any, options: dict[str, Any]) -> Any:
+        """One model. `options` are those of `open_model`."""
+        raise NotImplementedError
+
+    # Rows
+
+    def open(self, data: Any, name: str, labels: Labels, columns: Columns) -> Opened:
+        return self.open_rows(data, name, labels, [columns, self.columns or Columns()], self.task.labels)
+
+    def stream(self, data: Any, columns: Columns) -> Iterator[Opened]:
+        """Rows to predict on, a chunk at a time."""
+        if self._holds_arrays(data):
+            return iter([self.open(data, "input", "none", columns)])
+        own = self.columns or Columns()
+        usual = [columns.text, *columns.scores, own.text, *own.scores]
+        return stream_inputs(
+            with_labels_beside(data, columns, has_texts=bool(self.models)), usual, labels=self.task.labels
+        )
+
+    def _holds_arrays(self, data: Any) -> bool:
+        return holds_tensors(data)
+
+    @abstractmethod
+    def read(
+        self, opened: Opened, name: str, labels: Labels, columns: Columns, label_map: LabelMap | None = None
+    ) -> Split:
+        """Checked rows. `columns` are the user's choices, which come before its own."""
+
+    def label_columns(
+        self, table: Table, columns: Columns, taken: Collection[str | None]
+    ) -> tuple[LabelColumns | None, Sequence[str]]:
+        """Where the labels are if many are blank, and the columns that it reads besides those in `Columns`."""
+        if columns.label is not None:
+            return LabelColumns(columns.label), ()
+        own = self.columns or Columns()
+        free = [name for name in free_columns(table, columns) if name not in (*taken, *own.scores)]
+        return locate_labels(
+            table, free, self.task.labels, required=True, prefer=table.find(own.label or "")
+        ), ()
+
+    @abstractmethod
+    def sample(self) -> Split:
+        """A made-up row, which gives the columns of an empty file's predictions."""
+
+    # The pass
+
+    @abstractmethod
+    def encode(self, split: Split, run: Run) -> tuple[Encoded, Cost]: ...
+
+    def finish(self, encoded: Encoded) -> Encoded:
+        """From what the model gave to what methods read. It is all that `learn` may change."""
+        return encoded
+
+    def traced(self, layers: Sequence[str], example: Any) -> AbstractContextManager[Traced]:
+        """`encode` as tensor operations alone, for an ONNX graph."""
+        raise InputError(f"A {self.task.name} predictor has no graph. Serve it from Python.")
+
+    def frame(self, encoded: Encoded, prediction: Prediction, decided: Mapping[str, Tensor]) -> pd.DataFrame:
+        """The columns that users see. `decided` holds the rules' columns."""
+        return prediction_frame(self.task, prediction, decided)
+
+    # What methods and reports may ask
+
+    @property
+    def name(self) -> str | None:
+        return self.models[0].name if self.models else None
+
+    @property
+    def network(self) -> Model | None:
+        """The model, if its own outputs are the task's logits."""
+        return None
+
+    @property
+    def head(self) -> Tensor | None:
+        """The final linear layer, (width, features + 1)."""
+        return None
+
+    @property
+    def runner(self) -> Runner | None:
+        return None
+
+    def obstacle(self, needs: str) -> str | None:
+        """Why a method with these `needs` cannot run on it."""
+        return None if needs == "logits" else "It needs a model, not only scores."
+
+    def seen(self) -> Seen:
+        """The rows that are known to have shaped the model."""
+        return Seen()
+
+    def remarks(self) -> tuple[list[str], list[str]]:
+        """Notes and warnings about the model, for the results."""
+        return [], []
+
+    def truncation_warning(self, name: str, count: int) -> list[str]:
+        if not count:
+            return []
+        return [
+            f"Cut to {self.models[0].max_length:,} tokens: {count:,} of the {name} texts. The rest was not read."
+        ]
