@@ -23,7 +23,7 @@ from benchmarks.common.data import DATA
 from calibrant.core.task import Task
 from calibrant.methods.fusion.classifier import Classifier
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, Fusion
-from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.kernel import FusionRows
 from calibrant.methods.fusion.trust import assess_trust
 from calibrant.metrics import Scorer
 from calibrant.models import TextInputs
@@ -100,7 +100,7 @@ def run(x: np.ndarray, truth: np.ndarray, rated: np.ndarray, noise: float, seed:
     features, labels = torch.from_numpy(x[np.r_[gold, cheap]]), torch.from_numpy(np.r_[truth[gold], noisy])
     scaling, places = Scaling.of(features, seed), torch.arange(GOLD + CHEAP)
     items = torch.unique(features, dim=0, return_inverse=True)[1]
-    rows = Labelled(scaling(features), labels[:, None].double(), places < GOLD, items)
+    rows = FusionRows(scaling(features), labels[:, None].double(), places < GOLD, items)
     fusion = Fusion(rows, seed)
     posteriors = {name: fusion.fit(name) for name in METHODS}
     fitted = {name: fusion.student(name, one) for name, one in posteriors.items()}

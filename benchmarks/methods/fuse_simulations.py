@@ -18,7 +18,7 @@ import torch
 from calibrant.methods.fusion.budget import Forecast
 from calibrant.methods.fusion.classifier import Classifier
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, Fusion
-from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.kernel import FusionRows
 from calibrant.methods.fusion.queries import next_rows
 from calibrant.methods.fusion.trust import assess_trust
 
@@ -53,10 +53,10 @@ class World:
     def scaled(self, x: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(x / (2 * self.size) ** 0.5)
 
-    def rows(self, gold: tuple[np.ndarray, ...], cheap: tuple[np.ndarray, ...]) -> Labelled:
+    def rows(self, gold: tuple[np.ndarray, ...], cheap: tuple[np.ndarray, ...]) -> FusionRows:
         x, y = np.concatenate([gold[0], cheap[0]]), torch.from_numpy(np.concatenate([gold[1], cheap[2]]))
         items = torch.from_numpy(np.unique(x[:, 0], return_inverse=True)[1])
-        return Labelled(self.scaled(x), y[:, None].double(), torch.arange(len(x)) < len(gold[0]), items)
+        return FusionRows(self.scaled(x), y[:, None].double(), torch.arange(len(x)) < len(gold[0]), items)
 
     def accuracy(self, classifier: Classifier, x: np.ndarray) -> float:
         """The expected accuracy on these rows, in points, from the true probabilities."""

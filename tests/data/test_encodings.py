@@ -2,10 +2,10 @@ import pytest
 
 from calibrant.core.encodings import text_encoding
 from calibrant.core.errors import InputError
-from calibrant.data.conll import read_conll
 from calibrant.data.corpus import open_corpus
-from calibrant.data.objects import load_json
-from calibrant.data.opening import TextFile
+from calibrant.data.formats.conll import read_conll
+from calibrant.data.formats.objects import load_json
+from calibrant.data.formats.opening import TextFile
 from tests.data.reading import rows_of
 
 CZECH = "Příliš žluťoučký kůň"
@@ -74,6 +74,6 @@ def test_every_kind_of_text_file_obeys(save):
 @pytest.mark.parametrize("block", [1, 2, 3, 7])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_lines_do_not_depend_on_where_blocks_end(save, monkeypatch, block, encoding):
-    monkeypatch.setattr("calibrant.data.opening._BLOCK_BYTES", block)
+    monkeypatch.setattr("calibrant.data.formats.opening._BLOCK_BYTES", block)
     lines = ["é😂\r\n", "\r", "a\u2028b\x0c\r\n", "\n", "c\r", "last"]
     assert list(TextFile.at(save("".join(lines).encode(encoding))).lines()) == lines

@@ -13,8 +13,8 @@ from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import read_table, stream_inputs, stream_table
 from calibrant.data.corpus import open_corpus
-from calibrant.data.options import LETTERS, has_options
-from calibrant.data.sources import Expected
+from calibrant.data.questions.multiple_choice import LETTERS, has_options
+from calibrant.data.reading import Expected
 from tests.data.reading import MOODS, rows_of
 from tests.data.test_files import CSV, FRAME, LABELS, LINES, TARGETS, TEXTS, delimited
 

@@ -4,7 +4,7 @@ import pytest
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Columns, infer_task, read_label_map, read_label_names, read_table
-from calibrant.data.discover import discover_task
+from calibrant.data.targets.discover import discover_task
 from tests.data.reading import FEELINGS, MOODS, SPAM, VALUE, labelled, rows_of
 
 A, B = ["the first long text", "the second long text"], ["another long text", "one more long text"]

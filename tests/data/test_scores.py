@@ -6,8 +6,8 @@ from scipy.special import expit, softmax
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Columns, array_rows, infer_array_task, read_table
-from calibrant.data.arrays import labelled_rows
-from calibrant.data.outputs import choose_outputs
+from calibrant.data.scored.arrays import labelled_rows
+from calibrant.data.scored.outputs import choose_outputs
 from tests.data.reading import FEELINGS, MOODS, SPAM, VALUE, rows_of
 
 PROBS = np.array([[0.7, 0.2, 0.1], [0.0, 0.25, 0.75], [0.3, 0.3, 0.4]])

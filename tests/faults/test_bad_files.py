@@ -11,7 +11,8 @@ import pytest
 
 import calibrant
 from calibrant.core.task import Task
-from calibrant.data import Columns, limits, read_rows, read_table
+from calibrant.data import Columns, read_rows, read_table
+from calibrant.data.formats import limits
 from tests.storage.format_cases import FIXTURES, network, rows
 
 TASK = Task("multiclass", ("red", "green", "blue"))

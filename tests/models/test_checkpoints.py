@@ -9,8 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 from calibrant.core.errors import InputError
-from calibrant.models import huggingface, open_model
+from calibrant.models import open_model
 from calibrant.models.ensemble import adapter_warnings
+from calibrant.models.loading import huggingface
 from tests.models.support import TEXTS, close
 from tests.tiny_models import tiny_adapter, tiny_module, tiny_peft, tiny_tokenizer
 

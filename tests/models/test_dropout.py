@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from calibrant.core.errors import NotApplicable
 from calibrant.models import open_model
-from calibrant.models.dropout import FixedDropout
+from calibrant.models.running.dropout import FixedDropout
 from tests.models.support import TEXTS, Wired, close, noise, rows, seeded
 from tests.tiny_models import tiny_module, tiny_tokenizer
 

@@ -4,8 +4,9 @@ import peft
 import pytest
 import torch
 
-from calibrant.models import lean, open_model
+from calibrant.models import open_model
 from calibrant.models.inputs import TextInputs
+from calibrant.models.running import fast_blocks
 from tests.tiny_models import tiny_module, tiny_tokenizer
 
 TEXTS = ["four", "five!", "sixsix", "a much longer text", "a much longer text, too", "x"]
@@ -22,10 +23,12 @@ def with_biases(family, **settings):
 
 def fast_calls(module, monkeypatch, **options):
     """How often a fast block ran, in an encoding that must match each text run alone by Transformers."""
-    calls, forward, tokenizer = [], lean.FastBlocks._forward, tiny_tokenizer("roberta")
+    calls, forward, tokenizer = [], fast_blocks.FastBlocks._forward, tiny_tokenizer("roberta")
     model, inputs = open_model(module, tokenizer=tokenizer, device="cpu", **options), TextInputs(TEXTS)
     model.inspect(inputs)
-    monkeypatch.setattr(lean.FastBlocks, "_forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+    monkeypatch.setattr(
+        fast_blocks.FastBlocks, "_forward", lambda *a, **k: calls.append(1) or forward(*a, **k)
+    )
     encoded = model.encode(inputs, cache=False).encoded
     for row, text in enumerate(TEXTS):
         own = module(**tokenizer(text, return_tensors="pt"), output_hidden_states=True)
@@ -62,6 +65,6 @@ def test_a_hook_or_a_named_layer_inside_a_block_is_honoured(monkeypatch):
 
 def test_blocks_that_disagree_with_the_model_are_not_used(monkeypatch):
     monkeypatch.setattr(
-        lean.FastBlocks, "_forward", lambda self, parts, hidden_states, *a, **k: hidden_states
+        fast_blocks.FastBlocks, "_forward", lambda self, parts, hidden_states, *a, **k: hidden_states
     )
     assert fast_calls(with_biases("bert"), monkeypatch) == 0

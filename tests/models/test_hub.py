@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 import calibrant
 from calibrant.core.errors import InputError
 from calibrant.models import open_model
-from calibrant.models.adapter_posterior import read_posterior
+from calibrant.models.adapters.posterior import read_posterior
 from calibrant.models.embedding import open_embedder
 from calibrant.models.ensemble import adapter_warnings, open_ensemble
-from calibrant.models.hub import locate
+from calibrant.models.loading.hub import locate
 from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.opening import open_answerer
 from calibrant.training.backbones import load_causal

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from calibrant.core.launch import is_follower
-from calibrant.models import processes
+from calibrant.models.running import processes
 
 LAUNCHER = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "LOCAL_RANK": "1"}
 

@@ -11,8 +11,9 @@ from torch import nn
 
 import calibrant
 from calibrant.core.errors import InputError
-from calibrant.models import open_model, weights
+from calibrant.models import open_model
 from calibrant.models.embedding import open_embedder
+from calibrant.models.loading import weights
 from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.opening import open_answerer
 from calibrant.sources.references import ModelReference

@@ -8,8 +8,8 @@ from torch.utils import data
 
 from calibrant.core.errors import InputError
 from calibrant.models import TextInputs, is_tensor_data, open_model, tensor_rows
-from calibrant.models.batching import TokenRows
 from calibrant.models.inputs import TensorInputs
+from calibrant.models.running.batching import TokenRows
 from tests.models.support import TEXTS, close, noise, rows
 from tests.tiny_models import tiny_tokenizer
 

@@ -11,15 +11,15 @@ import transformers
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
 import calibrant
-from calibrant.data.qa_judges import Question
+from calibrant.data.questions.judges import Question
 from calibrant.models import TextInputs
-from calibrant.models import tokenizer as tokenizing
-from calibrant.models.long_text import shortened
-from calibrant.models.options import PromptTokenizer
 from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.text import tokenizer as tokenizing
+from calibrant.models.text.long_text import shortened
+from calibrant.models.text.multiple_choice import PromptTokenizer
+from calibrant.models.text.tokenizer import Tokenizer
 from calibrant.storage.records import read_record, write_record
 
 ROLES = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>", "unk_token": "<unk>"}
@@ -148,7 +148,7 @@ def test_the_end_of_an_unbroken_run_may_decide_its_first_token():
 
 
 def test_many_texts_are_tokenised_a_few_at_a_time(characters, monkeypatch):
-    monkeypatch.setattr("calibrant.models.long_text.CHARACTERS_AT_ONCE", 500)
+    monkeypatch.setattr("calibrant.models.text.long_text.CHARACTERS_AT_ONCE", 500)
     own, texts = trained("bpe"), [prose(40, seed) for seed in range(20)]
     assert Tokenizer(own).encode(TextInputs(texts), None)[0]["input_ids"] == own(texts).input_ids
     assert max(characters) <= 500

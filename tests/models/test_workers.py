@@ -10,10 +10,11 @@ import pytest
 import torch
 
 from calibrant.core.errors import InputError
-from calibrant.models import batching, open_model
-from calibrant.models.anatomy import Anatomy
+from calibrant.models import open_model
 from calibrant.models.inputs import TextInputs
-from calibrant.models.workers import side_by_side, worker_count
+from calibrant.models.internals.anatomy import Anatomy
+from calibrant.models.running import batching
+from calibrant.models.running.workers import side_by_side, worker_count
 from tests.tiny_models import tiny_module, tiny_tokenizer
 
 pytestmark = pytest.mark.skipif(not torch.backends.openmp.is_available(), reason="torch has no OpenMP here")
@@ -95,7 +96,7 @@ def test_the_first_error_is_raised_and_no_worker_outlives_it():
 def test_a_thread_that_outlives_the_main_one_works_alone():
     script = """
 import threading, torch
-from calibrant.models.workers import worker_count
+from calibrant.models.running.workers import worker_count
 torch.set_num_threads(2)
 print(worker_count(99))
 threading.Thread(target=lambda: (threading.main_thread().join(), print(worker_count(99)))).start()

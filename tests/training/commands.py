@@ -7,7 +7,7 @@ from unittest import mock
 
 from calibrant import report
 from calibrant.cli import main
-from calibrant.models.anatomy import Anatomy
+from calibrant.models.internals.anatomy import Anatomy
 
 
 def run_all(data, out):

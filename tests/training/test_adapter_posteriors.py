@@ -21,14 +21,14 @@ from calibrant.core.task import Task
 from calibrant.methods.lora.trained import AdapterDraws
 from calibrant.methods.registry import ENTRIES
 from calibrant.models import TextInputs, open_model
-from calibrant.models.adapter_posterior import (
+from calibrant.models.adapters.lora import AdapterLayer, adapter_layers
+from calibrant.models.adapters.posterior import (
     POSTERIOR_FILE,
     BlobPosterior,
     MontecloraPosterior,
     SwagPosterior,
     read_posterior,
 )
-from calibrant.models.lora import AdapterLayer, adapter_layers
 from calibrant.storage.records import read_record, write_record
 from calibrant.training.seeds import seeded
 from calibrant.training.variants import VARIANTS

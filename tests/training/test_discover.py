@@ -4,7 +4,7 @@ import pytest
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Columns, read_rows, read_table
-from calibrant.data.discover import discover_task
+from calibrant.data.targets.discover import discover_task
 
 
 def discover(columns, declared=None):

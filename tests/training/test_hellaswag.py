@@ -6,7 +6,7 @@ import transformers
 
 import calibrant
 from calibrant import InputError
-from calibrant.data.hellaswag import Item, read_hellaswag
+from calibrant.data.questions.hellaswag import Item, read_hellaswag
 from calibrant.training.hellaswag import ending_losses, tokenise
 from tests.tiny_models import tiny_config, tiny_language_model, tiny_tokenizer
 

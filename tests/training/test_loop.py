@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from calibrant.core.errors import InputError
-from calibrant.models.provenance import Seen, read_seen
+from calibrant.models.loading.provenance import Seen, read_seen
 from calibrant.training.checkpoint import CHECKPOINT, read_checkpoint
 from calibrant.training.loop import Schedule, train
 from calibrant.training.machine import find_machine

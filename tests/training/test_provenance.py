@@ -11,7 +11,7 @@ import transformers
 
 import calibrant
 from calibrant.models import TextInputs
-from calibrant.models.provenance import Seen, read_seen
+from calibrant.models.loading.provenance import Seen, read_seen
 from tests.models.mock_hub import serving
 from tests.training.samples import rows
 

@@ -13,7 +13,7 @@ from torch.distributions import Normal, kl_divergence
 
 import calibrant
 from calibrant import InputError
-from calibrant.models.adapter_posterior import read_posterior
+from calibrant.models.adapters.posterior import read_posterior
 from calibrant.training import loop
 from calibrant.training.seeds import seeded
 from calibrant.training.supervised import Order

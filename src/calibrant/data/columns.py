@@ -31,7 +31,7 @@ from calibrant.data.names import (
     words,
 )
 from calibrant.data.table import Table
-from calibrant.data.vocabulary import TRUTH, Vocabulary
+from calibrant.data.targets.vocabulary import TRUTH, Vocabulary
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from typing import Any
 
 from calibrant.core.encodings import chosen_encoding
 from calibrant.core.errors import InputError, missing_extra
-from calibrant.data.arrow import saved_files
 from calibrant.data.cells import counted, is_missing, listed, shown
+from calibrant.data.formats.arrow import saved_files
+from calibrant.data.formats.opening import TextFile, format_suffix
 from calibrant.data.names import TEXT_WORDS
-from calibrant.data.opening import TextFile, format_suffix
-from calibrant.data.sources import stream_table
+from calibrant.data.reading import stream_table
 from calibrant.data.table import Table
 
 FINEWEB_EDU = "fineweb-edu"

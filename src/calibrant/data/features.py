@@ -17,10 +17,10 @@ from calibrant.data.columns import (
     is_whole,
     named_columns,
 )
-from calibrant.data.labels import LabelColumns, no_labels, read_targets
 from calibrant.data.names import LABEL_NAMES, is_id_name, is_label_name
 from calibrant.data.rows import Rows
 from calibrant.data.table import Table
+from calibrant.data.targets.labels import LabelColumns, no_labels, read_targets
 
 
 def _is_id(table: Table, column: str) -> bool:

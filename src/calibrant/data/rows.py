@@ -8,7 +8,6 @@ import numpy as np
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data import limits
 from calibrant.data.cells import as_name, as_text, counted, is_blank, is_list, listed, shown
 from calibrant.data.columns import (
     Columns,
@@ -18,9 +17,14 @@ from calibrant.data.columns import (
     is_flags,
     named_columns,
 )
-from calibrant.data.copies import ScoredRows
-from calibrant.data.label_map import LabelMap
-from calibrant.data.labels import (
+from calibrant.data.formats import limits
+from calibrant.data.questions.multiple_choice import find_questions, prompts, read_answers
+from calibrant.data.scored.copies import ScoredRows
+from calibrant.data.scored.outputs import find_outputs
+from calibrant.data.scored.scores import ScoreKind, check_logits, read_scores, to_logits, unit_share
+from calibrant.data.table import Table
+from calibrant.data.targets.label_map import LabelMap
+from calibrant.data.targets.labels import (
     LabelColumns,
     Spelling,
     locate_labels,
@@ -32,11 +36,7 @@ from calibrant.data.labels import (
     read_targets,
     read_tokens,
 )
-from calibrant.data.options import find_questions, prompts, read_answers
-from calibrant.data.outputs import find_outputs
-from calibrant.data.scores import ScoreKind, check_logits, read_scores, to_logits, unit_share
-from calibrant.data.table import Table
-from calibrant.data.vocabulary import Vocabulary
+from calibrant.data.targets.vocabulary import Vocabulary
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import Method, Problem
-from calibrant.data.objects import load_json
+from calibrant.data.formats.objects import load_json
 from calibrant.methods.absent import Sparing
 from calibrant.methods.crossfit import CrossFit, cross_fit
 from calibrant.methods.registry import BASELINE, ENTRIES, REFERENCE, Entry, entry_named, entry_of

@@ -10,7 +10,7 @@ from calibrant.core.encoded import Encoded, Inputs
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import assign_folds, group_ids, overlap_warnings
-from calibrant.models.provenance import Seen, among, hashes_of
+from calibrant.models.loading.provenance import Seen, among, hashes_of
 from calibrant.sources.rows import Split
 
 FOLDS = 5

@@ -9,10 +9,10 @@ from calibrant.core.options import Chance, Loading, Reading, Splits
 from calibrant.decisions.targets import Targets
 from calibrant.engine.choices import Choice
 from calibrant.engine.parts import FIXED_ROLES
-from calibrant.models.adapter_files import merged_adapter
+from calibrant.models.adapters.files import merged_adapter
 from calibrant.models.ensemble import other_members
-from calibrant.models.hub import located
-from calibrant.models.processes import ALONE, Processes
+from calibrant.models.loading.hub import located
+from calibrant.models.running.processes import ALONE, Processes
 from calibrant.sources.base import Given, Source
 from calibrant.sources.registry import source_for
 

@@ -10,7 +10,7 @@ from calibrant import report
 from calibrant.core.encoded import Progress
 from calibrant.core.options import PathLike
 from calibrant.engine.progress import progress_bar
-from calibrant.models.processes import ALONE, Processes
+from calibrant.models.running.processes import ALONE, Processes
 from calibrant.serving.predictor import Predictor
 from calibrant.storage.folders import OutputFolder
 from calibrant.storage.package import predictor_output

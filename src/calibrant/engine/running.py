@@ -8,7 +8,7 @@ from calibrant.core.encoded import Progress
 from calibrant.core.options import PathLike
 from calibrant.engine.progress import progress_bar
 from calibrant.engine.results import Result, check_output
-from calibrant.models.processes import ALONE, Processes
+from calibrant.models.running.processes import ALONE, Processes
 from calibrant.storage.runs import RunFolder
 
 R = TypeVar("R", bound=Result)

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from calibrant.core.errors import InputError
-from calibrant.models import hub, huggingface
-from calibrant.models.adapter_files import is_adapter_folder
+from calibrant.models.adapters.files import is_adapter_folder
+from calibrant.models.loading import hub, huggingface
 from calibrant.models.model import Model
 from calibrant.models.opening import open_model
 from calibrant.models.pooled import HEAD_FILE, Pool, Pooled, backbone_loader, mean_state

@@ -6,11 +6,11 @@ from operator import or_
 from pathlib import Path
 from typing import Any
 
-from calibrant.models import hub
-from calibrant.models.adapter_files import AdapterFiles, is_adapter_folder, merged_adapter
+from calibrant.models.adapters.files import AdapterFiles, is_adapter_folder, merged_adapter
+from calibrant.models.loading import hub
+from calibrant.models.loading.provenance import MEMBERS, Seen, read_seen
 from calibrant.models.model import Model
 from calibrant.models.opening import open_model
-from calibrant.models.provenance import MEMBERS, Seen, read_seen
 
 
 def open_ensemble(

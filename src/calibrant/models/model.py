@@ -16,20 +16,20 @@ from torch import Tensor, nn
 from calibrant.core.encoded import Encoded, Inputs, Progress, Watcher, no_progress
 from calibrant.core.errors import InputError
 from calibrant.core.spill import empty_states
-from calibrant.models import heads, huggingface, weights
-from calibrant.models.adapter import Adapter
-from calibrant.models.affine import AffineLayers
-from calibrant.models.anatomy import FEATURES, LAYER, LOGITS, VARIANCE, Anatomy, agree, check_finite
-from calibrant.models.batching import Batch
+from calibrant.models.adapters.adapter import Adapter
 from calibrant.models.cache import TensorCache, spans
-from calibrant.models.dropout import dropout_on
 from calibrant.models.inputs import TensorInputs, TextInputs
-from calibrant.models.interior import Interior
-from calibrant.models.layers import Tap
-from calibrant.models.network import Network
-from calibrant.models.options import PromptTokenizer
-from calibrant.models.processes import ALONE, Processes
-from calibrant.models.workers import side_by_side, worker_count
+from calibrant.models.internals.affine import AffineLayers
+from calibrant.models.internals.anatomy import FEATURES, LAYER, LOGITS, VARIANCE, Anatomy, agree, check_finite
+from calibrant.models.internals.depths import Tap
+from calibrant.models.internals.interior import Interior
+from calibrant.models.loading import huggingface, trained_task, weights
+from calibrant.models.running.batching import Batch
+from calibrant.models.running.dropout import dropout_on
+from calibrant.models.running.network import Network
+from calibrant.models.running.processes import ALONE, Processes
+from calibrant.models.running.workers import side_by_side, worker_count
+from calibrant.models.text.multiple_choice import PromptTokenizer
 
 _COST = "cost"  # of a shard when it was first computed: its seconds, and the rows that were cut
 
@@ -69,7 +69,7 @@ class Model:
         self.name, self.source, self.max_length = network.name, source, network.max_length
         self.takes_text = network.tokenizer is not None or huggingface.reads_tokens(original)
         self.label_names = huggingface.label_names(self._config) if network.pretrained else None
-        self.declared_task = heads.declared_task(self._config) if network.pretrained else None
+        self.declared_task = trained_task.declared_task(self._config) if network.pretrained else None
         self.fingerprint = weights.fingerprint(original) if adapter is None else _joined(adapter.fingerprints)
         self.tokenizer_fingerprint = None if network.tokenizer is None else network.tokenizer.fingerprint
         # All that decides a row's encoding, other than the row and the layers.

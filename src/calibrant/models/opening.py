@@ -11,12 +11,13 @@ from typing import Any
 from torch import nn
 
 from calibrant.core.errors import InputError
-from calibrant.models import heads, hub, huggingface, options, weights
-from calibrant.models.adapter import PREFIX, Adapter
-from calibrant.models.adapter_files import AdapterFiles, is_adapter_folder
+from calibrant.models.adapters.adapter import PREFIX, Adapter
+from calibrant.models.adapters.files import AdapterFiles, is_adapter_folder
+from calibrant.models.loading import hub, huggingface, trained_task, weights
 from calibrant.models.model import Model
-from calibrant.models.network import Network
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.running.network import Network
+from calibrant.models.text import multiple_choice
+from calibrant.models.text.tokenizer import Tokenizer
 
 
 def open_model(
@@ -85,7 +86,7 @@ def generates_text(model: Any, adapter: Any, *, trust_remote_code: bool) -> bool
     """Whether this is a language model, with no adapter that makes a classifier of it."""
     model, files = base_and_adapter(hub.located(model), adapter)
     base = model if isinstance(model, str) else unwrap(model)
-    if not options.is_language_model(base, trust_remote_code=trust_remote_code):
+    if not multiple_choice.is_language_model(base, trust_remote_code=trust_remote_code):
         return False
     return (
         files is None
@@ -105,30 +106,30 @@ def _check_task(model: Any, files: AdapterFiles | None, language: bool, trust_re
         return
     config = _config(model, trust_remote_code)
     if files is None:
-        heads.check_task(model, config.architectures, language=language)
+        trained_task.check_task(model, config.architectures, language=language)
     else:
         classes = files.classes(config, trust_remote_code=trust_remote_code)
-        heads.check_task(f"{model} with the adapter {files.source}", classes, language=language)
+        trained_task.check_task(f"{model} with the adapter {files.source}", classes, language=language)
 
 
 def _load(model: Any, files: AdapterFiles | None, language: bool, trust_remote_code: bool) -> nn.Module:
     if not isinstance(model, str):
         return unwrap(model)
     if files is not None:
-        loader = options.language_loader if language else None
+        loader = multiple_choice.language_loader if language else None
         return files.load_base(model, loader, trust_remote_code=trust_remote_code)
-    load = options.load_language_model if language else huggingface.load_classifier
+    load = multiple_choice.load_language_model if language else huggingface.load_classifier
     return load(model, trust_remote_code=trust_remote_code)
 
 
 def _reader(tokenizer: Any, module: Any, name: str, letters: Sequence[str] | None) -> Tokenizer | None:
     if letters is None:
         return None if tokenizer is None else Tokenizer(tokenizer)
-    if not (huggingface.reads_tokens(module) and options.is_language_model(module)):
-        raise options.not_a_language_model(name)
+    if not (huggingface.reads_tokens(module) and multiple_choice.is_language_model(module)):
+        raise multiple_choice.not_a_language_model(name)
     if tokenizer is None:
         raise InputError(f"{name} has no tokenizer, so it cannot read questions. Pass tokenizer=.")
-    return options.PromptTokenizer(tokenizer, letters, module.config)
+    return multiple_choice.PromptTokenizer(tokenizer, letters, module.config)
 
 
 def unwrap(model: object) -> nn.Module:

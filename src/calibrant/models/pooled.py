@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import SequenceClassifierOutput
 
-from calibrant.models.weights import widened
+from calibrant.models.loading.weights import widened
 
 HEAD_FILE = "pooled_head.safetensors"
 _WIDTH, _DROPOUT = 256, 0.2

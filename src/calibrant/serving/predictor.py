@@ -13,7 +13,7 @@ from calibrant.core.options import Option, PathLike, Reading, Reopening
 from calibrant.core.prediction import Prediction
 from calibrant.core.signature import public
 from calibrant.data import Columns, Table
-from calibrant.models.processes import ALONE, Processes
+from calibrant.models.running.processes import ALONE, Processes
 from calibrant.sources.base import Cost, Run
 from calibrant.sources.frames import beside
 from calibrant.sources.rows import Split

@@ -9,7 +9,8 @@ from transformers import TextClassificationPipeline
 
 from calibrant.core.errors import InputError
 from calibrant.core.options import PathLike, Reopening
-from calibrant.models import TextInputs, huggingface
+from calibrant.models import TextInputs
+from calibrant.models.loading import huggingface
 from calibrant.serving.predictor import Predictor, open_predictor
 
 _ROWS_AT_ONCE = 256

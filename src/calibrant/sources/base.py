@@ -22,10 +22,10 @@ from calibrant.core.records import UNSAVED, Record
 from calibrant.core.task import Task, TaskKind, parse_task_kind
 from calibrant.data import Columns, LabelMap, Table, read_label_names, stream_inputs
 from calibrant.data.columns import free_columns
-from calibrant.data.labels import LabelColumns, locate_labels
+from calibrant.data.targets.labels import LabelColumns, locate_labels
 from calibrant.models import Model
-from calibrant.models.processes import ALONE, Processes
-from calibrant.models.provenance import Seen
+from calibrant.models.loading.provenance import Seen
+from calibrant.models.running.processes import ALONE, Processes
 from calibrant.sources.frames import prediction_frame
 from calibrant.sources.references import ModelReference, reopen
 from calibrant.sources.rows import Labels, Opened, Split, holds_tensors, open_rows, with_labels_beside

@@ -10,9 +10,10 @@ from calibrant.core.errors import InputError
 from calibrant.core.options import Reopening
 from calibrant.core.records import Record
 from calibrant.data.cells import counted
-from calibrant.models import Model, hub
-from calibrant.models.adapter import Adapter
-from calibrant.models.adapter_files import is_adapter_folder, merged_adapter
+from calibrant.models import Model
+from calibrant.models.adapters.adapter import Adapter
+from calibrant.models.adapters.files import is_adapter_folder, merged_adapter
+from calibrant.models.loading import hub
 
 
 @dataclass(frozen=True)

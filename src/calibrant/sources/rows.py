@@ -12,8 +12,8 @@ from torch import Tensor
 from calibrant.core.encoded import Inputs
 from calibrant.core.errors import InputError
 from calibrant.data import Columns, LabelMap, Rows, Table, read_table
-from calibrant.data.first_row import Expected
-from calibrant.data.sources import class_names
+from calibrant.data.formats.first_row import Expected
+from calibrant.data.reading import class_names
 from calibrant.models import is_tensor_data as holds_tensors
 from calibrant.models import tensor_rows
 

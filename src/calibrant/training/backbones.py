@@ -8,10 +8,10 @@ import transformers
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.models import heads, huggingface, weights
-from calibrant.models.adapter_files import is_adapter_folder
+from calibrant.models.adapters.files import is_adapter_folder
+from calibrant.models.loading import huggingface, trained_task, weights
 from calibrant.models.pooled import PooledClassifier, backbone_loader
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.text.tokenizer import Tokenizer
 from calibrant.training.checkpoint import CHECKPOINT
 
 _PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classification"}
@@ -56,7 +56,7 @@ def load_causal(source: str, *, trust_remote_code: bool) -> Any:
         masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
         if (masked or config.is_encoder_decoder) and not getattr(config, "is_decoder", False):
             raise InputError(f"{source} is not a causal language model. Give one such as GPT-2.")
-        heads.check_task(source, config.architectures, language=True)
+        trained_task.check_task(source, config.architectures, language=True)
         return "AutoModelForCausalLM"
 
     options = {"trust_remote_code": trust_remote_code}
@@ -85,7 +85,7 @@ def save_tokenizer(tokenizer: Tokenizer, length: int | None, folder: Path) -> No
 
 def _describe(config: Any, task: Task) -> None:
     config.dtype = torch.float32  # which the weights are then loaded in
-    heads.forget_activation(config)
+    trained_task.forget_activation(config)
     config.id2label = dict(enumerate(task.labels))
     config.label2id = {label: index for index, label in enumerate(task.labels)}
     config.problem_type = _PROBLEMS.get(task.kind, "single_label_classification")

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from calibrant.core.likelihood import Likelihood, likelihood_of
 from calibrant.core.task import Task
-from calibrant.models.batching import TokenRows
+from calibrant.models.running.batching import TokenRows
 from calibrant.training import vote
 from calibrant.training.learner import Learner
 from calibrant.training.loop import Schedule

@@ -10,12 +10,12 @@ from torch import Tensor
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.task import Task
-from calibrant.models import weights
 from calibrant.models.inputs import TextInputs, hash_tensors
+from calibrant.models.loading import weights
+from calibrant.models.loading.provenance import Seen
 from calibrant.models.opening import choose_max_length
-from calibrant.models.options import OptionScorer, PromptTokenizer, load_language_model
-from calibrant.models.provenance import Seen
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.text.multiple_choice import OptionScorer, PromptTokenizer, load_language_model
+from calibrant.models.text.tokenizer import Tokenizer
 from calibrant.training.backbones import load_with_head, save_tokenizer
 from calibrant.training.learner import ADAPTER, Learner
 from calibrant.training.loop import Schedule, train

@@ -13,11 +13,11 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.results import Results
-from calibrant.data.hellaswag import Item
+from calibrant.data.questions.hellaswag import Item
 from calibrant.metrics import Estimate
-from calibrant.models.huggingface import position_limit
-from calibrant.models.long_text import shortened
-from calibrant.models.plain_text import PlainText
+from calibrant.models.loading.huggingface import position_limit
+from calibrant.models.text.long_text import shortened
+from calibrant.models.text.plain_text import PlainText
 from calibrant.training.machine import Machine
 from calibrant.training.seeds import generator
 

@@ -13,10 +13,10 @@ from torch import Tensor, nn
 from calibrant.core.errors import InputError
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
-from calibrant.models import huggingface
-from calibrant.models.batching import CPU_TOKENS, TokenRows
-from calibrant.models.families import Family
-from calibrant.models.head import watching
+from calibrant.models.internals.head import watching
+from calibrant.models.loading import huggingface
+from calibrant.models.running.batching import CPU_TOKENS, TokenRows
+from calibrant.models.running.families import Family
 
 ADAPTER = "adapter"
 _HEAD_RATE = 5.0

@@ -10,9 +10,9 @@ from torch import nn
 
 from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice
-from calibrant.models.batching import ACCELERATOR_TOKENS, CPU_TOKENS, TokenRows
-from calibrant.models.processes import Processes, launched
-from calibrant.models.weights import choose_device, parse_device
+from calibrant.models.loading.weights import choose_device, parse_device
+from calibrant.models.running.batching import ACCELERATOR_TOKENS, CPU_TOKENS, TokenRows
+from calibrant.models.running.processes import Processes, launched
 
 _PRECISIONS = ("auto", "float32", "bf16")
 _CPU_MICRO_BATCH = 16

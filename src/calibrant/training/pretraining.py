@@ -12,8 +12,8 @@ import transformers
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
 from calibrant.data.corpus import Corpus
-from calibrant.data.hellaswag import Item
-from calibrant.models import huggingface
+from calibrant.data.questions.hellaswag import Item
+from calibrant.models.loading import huggingface
 from calibrant.training.hellaswag import count_right
 from calibrant.training.language import NextToken, Windows
 from calibrant.training.loop import Schedule, train

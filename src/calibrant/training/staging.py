@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from calibrant.core.files import move_in, scratch
-from calibrant.models.writing import as_os_error
+from calibrant.models.loading.writing import as_os_error
 
 
 @contextmanager

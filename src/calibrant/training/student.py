@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.models import weights
-from calibrant.models.batching import TokenRows
 from calibrant.models.inputs import TextInputs
+from calibrant.models.loading import weights
+from calibrant.models.loading.provenance import Seen
 from calibrant.models.opening import choose_max_length
-from calibrant.models.provenance import Seen
+from calibrant.models.running.batching import TokenRows
 from calibrant.training.backbones import load_with_head, open_tokenizer, save_tokenizer
 from calibrant.training.distilling import Distilling, Examiner, Material, Stages
 from calibrant.training.finetuning import Split, rows_digest

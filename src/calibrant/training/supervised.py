@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
-from calibrant.models.batching import CPU_TOKENS, TokenRows
+from calibrant.models.running.batching import CPU_TOKENS, TokenRows
 from calibrant.training.learner import Learner
 from calibrant.training.machine import Machine
 from calibrant.training.seeds import generator

@@ -19,9 +19,9 @@ from calibrant.core.cache import TOKENS, cache_folder, grown, mark_used
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
 from calibrant.data.corpus import Corpus
-from calibrant.models import huggingface
-from calibrant.models.tokenizer import Tokenizer
-from calibrant.models.writing import as_os_error
+from calibrant.models.loading import huggingface
+from calibrant.models.loading.writing import as_os_error
+from calibrant.models.text.tokenizer import Tokenizer
 from calibrant.training.backbones import open_tokenizer
 
 FORMAT = 1

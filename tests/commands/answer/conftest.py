@@ -1,7 +1,7 @@
 import pytest
 
 import calibrant
-from calibrant.data.qa_judges import Question
+from calibrant.data.questions.judges import Question
 from calibrant.models.qa.evidence import Asking
 from calibrant.models.qa.opening import open_answerer
 from tests.commands.answer import toys

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 import calibrant
 from calibrant.core.errors import InputError
 from calibrant.data import Columns
-from calibrant.data.qa import read_questions
-from calibrant.data.qa_judges import JUDGES, Question, choose_judge, word_f1, words
+from calibrant.data.questions.answers import read_questions
+from calibrant.data.questions.judges import JUDGES, Question, choose_judge, word_f1, words
 from calibrant.sources.answers import Answers
 from tests.commands.answer import toys
 

@@ -6,15 +6,15 @@ from torch import nn
 
 from calibrant.core.cache import cache_folder
 from calibrant.core.errors import InputError
-from calibrant.data.qa_judges import Question
-from calibrant.models import weights
-from calibrant.models.dropout import FixedDropout
+from calibrant.data.questions.judges import Question
+from calibrant.models.loading import weights
 from calibrant.models.qa.evidence import Asking, condense, rivals
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.qa.noise import INSERTED_RATE, inserted_dropout
 from calibrant.models.qa.opening import open_answerer, open_member
 from calibrant.models.qa.spans import MAX_SPAN, mask_null, owners, top_spans, window_starts
+from calibrant.models.running.dropout import FixedDropout
 from tests.commands.answer import toys
 
 KINDS = ["extractive", "causal", "encoder-decoder"]

@@ -13,7 +13,7 @@ from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.qa.fitting import AnswerMethod
 from calibrant.methods.qa.score import fixed_signals, head_signals
 from calibrant.methods.qa.spread import logit_variance, mutual_information
-from calibrant.methods.qa.steps import Layout
+from calibrant.methods.qa.steps import StepsByAnswer
 from calibrant.methods.qa.variance import VarianceHead, fit_variance_head, noisy_log_prob
 from calibrant.metrics import Scorer, aurc, risk_coverage
 from calibrant.metrics.bootstrap import Bootstrap
@@ -102,7 +102,9 @@ def test_passes_that_agree_have_no_spread_and_give_back_the_model():
 
 
 def test_steps_reduce_by_mean_and_by_maximum():
-    doubts = Layout(torch.tensor([0, 0, 1]), torch.tensor([2, 1])).doubts("u", torch.tensor([1.0, 3.0, 5.0]))
+    doubts = StepsByAnswer(torch.tensor([0, 0, 1]), torch.tensor([2, 1])).doubts(
+        "u", torch.tensor([1.0, 3.0, 5.0])
+    )
     assert (-doubts["mean-u"]).exp().tolist() == pytest.approx([2, 5])
     assert (-doubts["max-u"]).exp().tolist() == pytest.approx([3, 5])
 

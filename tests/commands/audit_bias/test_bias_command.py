@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import calibrant
 from calibrant.cli import main
 from calibrant.commands.audit_bias.findings import advice
-from calibrant.models.weights import fingerprint
+from calibrant.models.loading.weights import fingerprint
 from tests.commands.audit_bias.bias_cases import FIXTURE, IDS, PROBE, QUICK, language_model
 from tests.tiny_models import VOCABULARY, tiny_config, tiny_module, tiny_tokenizer
 

@@ -18,8 +18,8 @@ from calibrant.commands.audit_bias.circuits.probe import BUILT_IN, CORRUPTIONS, 
 from calibrant.commands.audit_bias.circuits.prompts import make_prompts
 from calibrant.commands.audit_bias.circuits.side_effect_samples import Sample, TextSampler
 from calibrant.core.encoded import no_progress
-from calibrant.data.conll import entities, read_conll
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.data.formats.conll import entities, read_conll
+from calibrant.models.text.tokenizer import Tokenizer
 from tests.commands.audit_bias.bias_cases import PROBE, language_model
 from tests.tiny_models import END, VOCABULARY, tiny_tokenizer
 

@@ -11,8 +11,8 @@ import calibrant
 from calibrant import report
 from calibrant.cli import main
 from calibrant.models import TextInputs
-from calibrant.models.anatomy import Anatomy
-from calibrant.models.provenance import read_seen
+from calibrant.models.internals.anatomy import Anatomy
+from calibrant.models.loading.provenance import read_seen
 from calibrant.training import vote
 from calibrant.training.distilling import Distilling
 from calibrant.training.student import keep_blocks

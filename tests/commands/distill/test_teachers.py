@@ -12,8 +12,8 @@ from calibrant.core.likelihood import Bernoulli, Categorical
 from calibrant.core.options import Reopening
 from calibrant.data import Columns, read_table
 from calibrant.models import TextInputs
-from calibrant.models.anatomy import Anatomy
-from calibrant.models.processes import ALONE
+from calibrant.models.internals.anatomy import Anatomy
+from calibrant.models.running.processes import ALONE
 from tests.tiny_models import tiny_classifier, tiny_module, tiny_tokenizer
 from tests.training.samples import logits_of, rows
 

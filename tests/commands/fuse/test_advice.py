@@ -8,7 +8,7 @@ import torch
 from calibrant.methods.fusion.budget import Forecast
 from calibrant.methods.fusion.classifier import Classifier, expected_sigmoid
 from calibrant.methods.fusion.exact import exact_posterior
-from calibrant.methods.fusion.kernel import Kernel, Labelled
+from calibrant.methods.fusion.kernel import FusionRows, Kernel
 from calibrant.methods.fusion.queries import next_rows
 from calibrant.methods.fusion.signal import has_signal
 from calibrant.methods.fusion.trust import assess_trust
@@ -79,7 +79,7 @@ def from_the_prior(kernel, gold, cheap, seed):
     generator = torch.Generator().manual_seed(seed + 500)
     latent = torch.linalg.cholesky(prior) @ torch.randn(len(x), generator=generator, dtype=torch.float64)
     y = torch.rand(len(x), generator=generator) < latent.sigmoid()
-    return Labelled(x, y[:, None].double(), is_gold, torch.arange(len(x)))
+    return FusionRows(x, y[:, None].double(), is_gold, torch.arange(len(x)))
 
 
 @pytest.mark.parametrize(("gold", "cheap"), [(150, 0), (0, 300), (50, 150)])
@@ -119,8 +119,8 @@ def test_the_first_row_listed_is_among_the_best_by_brute_force():
     posterior = exact_posterior(KERNEL, rows)
 
     def entropy_after(row, label):
-        more = Labelled(x[row][None], double([[label]]), torch.tensor([True]), torch.tensor([99]))
-        both = Labelled(
+        more = FusionRows(x[row][None], double([[label]]), torch.tensor([True]), torch.tensor([99]))
+        both = FusionRows(
             *(torch.cat(pair) for pair in zip(vars(rows).values(), vars(more).values(), strict=True))
         )
         probs = expected_sigmoid(*exact_posterior(KERNEL, both).latent(x))

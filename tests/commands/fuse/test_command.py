@@ -15,7 +15,7 @@ from calibrant.commands.fuse import run as fuse
 from calibrant.methods.fusion import budget, tuning
 from calibrant.models import TextInputs
 from calibrant.models.embedding import open_embedder
-from calibrant.models.provenance import Seen, hashes_of
+from calibrant.models.loading.provenance import Seen, hashes_of
 from tests.commands.fuse.worlds import table
 from tests.engine.conftest import command, reviews  # noqa: F401
 from tests.tiny_models import tiny_classifier, tiny_module, tiny_peft, tiny_tokenizer

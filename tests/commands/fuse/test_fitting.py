@@ -8,7 +8,7 @@ import torch
 from calibrant.methods.fusion import fitting
 from calibrant.methods.fusion.exact import exact_posterior
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, POOLED, Fusion
-from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.kernel import FusionRows
 from calibrant.methods.fusion.tuning import CHEAP, GAP, ONE_SOURCE, Search, draw_starts
 from calibrant.sources.features.scaling import Scaling
 from tests.commands.fuse.worlds import labelled, logit, points
@@ -90,7 +90,7 @@ def test_a_fold_reads_no_label_of_its_rows_or_their_twins(small_limits, monkeypa
     monkeypatch.setattr(Fusion, "informative", True)
     base, held_out = labelled(20, cheap), torch.arange(5)
     parts = (torch.cat([part, part[:10]]) for part in (base.x, base.y, base.gold, base.groups))
-    rows = Labelled(*parts)
+    rows = FusionRows(*parts)
     rows.gold[-10:] = False
     hidden = (rows.groups < 5)[:, None]
     honest, changed = Fusion(rows, 0), Fusion(replace(rows, y=torch.where(hidden, 1 - rows.y, rows.y)), 0)
@@ -102,7 +102,7 @@ def test_a_fold_reads_no_label_of_its_rows_or_their_twins(small_limits, monkeypa
 def test_cheap_twins_of_gold_rows_are_used_but_do_not_tune_the_kernel(monkeypatch):
     monkeypatch.setattr(Fusion, "informative", True)
     base = labelled(20, 40)
-    rows = Labelled(*(torch.cat([part, part[:20]]) for part in (base.x, base.y, base.gold, base.groups)))
+    rows = FusionRows(*(torch.cat([part, part[:20]]) for part in (base.x, base.y, base.gold, base.groups)))
     rows.gold[-20:] = False
     with_twins, without = (Fusion(one, 0).fit(FUSED).posterior for one in (rows, base))
     assert with_twins.kernel == without.kernel and len(with_twins.points) == 80

@@ -12,11 +12,11 @@ from sklearn.gaussian_process.kernels import RBF
 
 from calibrant.methods.fusion.classifier import Classifier, expected_sigmoid, fit_sharpness, left_out
 from calibrant.methods.fusion.exact import ExactEvidence, exact_posterior, find_mode
-from calibrant.methods.fusion.kernel import Kernel, Labelled, squared_distances
+from calibrant.methods.fusion.kernel import FusionRows, Kernel, squared_distances
 from calibrant.methods.fusion.low_rank import LowRankEvidence, low_rank_posterior
 from tests.commands.fuse.worlds import double, labelled, points
 
-ROWS = Labelled(
+ROWS = FusionRows(
     double([-2, -1, 0, 1, 2, -1.5, 0.5, 1.5])[:, None],
     double([0, 0, 1, 1, 1, 0, 0, 1])[:, None],
     torch.arange(8) > 4,

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.kernel import FusionRows
 
 
 def double(values):
@@ -25,7 +25,7 @@ def labelled(gold, cheap, flips=0.2, seed=0, size=2):
     y = torch.rand(len(x), generator=generator) < logit(x).sigmoid()
     is_gold = torch.arange(len(x)) < gold
     y ^= ~is_gold & (torch.rand(len(x), generator=generator) < flips)
-    return Labelled(x, y[:, None].double(), is_gold, torch.arange(len(x)))
+    return FusionRows(x, y[:, None].double(), is_gold, torch.arange(len(x)))
 
 
 def table(count, seed, flips=0.0, labels=("no", "yes")):

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 import calibrant
 from calibrant.core.errors import NotApplicable
-from calibrant.models.lora import adapter_layers, shifting
+from calibrant.models.adapters.lora import adapter_layers, shifting
 from tests.methods.lora.adapted import RANK, SIZE, Pooled, Tokens, adapted, encoded, matrices, tokens
 from tests.methods.problems import normal, seeded
 

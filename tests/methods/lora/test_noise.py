@@ -8,7 +8,7 @@ import calibrant
 from calibrant.core.likelihood import Categorical
 from calibrant.methods.lora.mc_dropout import AdapterDropout
 from calibrant.methods.lora.noise import AdapterNoise, directions, spread
-from calibrant.models.lora import adapter_layers
+from calibrant.models.adapters.lora import adapter_layers
 from tests.methods.lora.adapted import (
     RANK,
     SCALE,

@@ -14,8 +14,9 @@ from calibrant.engine.choices import choice_of
 from calibrant.engine.request import request_of
 from calibrant.engine.setup import check, encode
 from calibrant.methods.scaling.temperature import Temperature
-from calibrant.models import open_model, weights
+from calibrant.models import open_model
 from calibrant.models.ensemble import open_ensemble
+from calibrant.models.loading import weights
 from tests.engine.conftest import reviews
 from tests.models.support import TEXTS, close
 from tests.tiny_models import (

@@ -5,7 +5,7 @@ import pytest
 
 from calibrant.core.errors import InputError
 from calibrant.data import Columns, read_rows, read_table
-from calibrant.data.options import has_options, option_task
+from calibrant.data.questions.multiple_choice import has_options, option_task
 
 TEXTS, KEYS = ["iron", "wood", "wet\n glass"], ["1", "2", "3"]
 PROMPT = "Which?\nA. iron\nB. wood\nC. wet glass\nAnswer:"

@@ -14,7 +14,7 @@ from calibrant.core.prompt import prompt_of
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.registry import ENTRIES
 from calibrant.models import TextInputs, open_model
-from calibrant.models.options import PromptTokenizer
+from calibrant.models.text.multiple_choice import PromptTokenizer
 from tests.models.support import close, noise
 from tests.sources.choice.questions import questions
 from tests.tiny_models import (

@@ -14,7 +14,7 @@ from calibrant.core.options import Loading, Reading, Splits
 from calibrant.core.results import Results, strict
 from calibrant.core.settings import check_choice, check_count
 from calibrant.data.cells import counted
-from calibrant.data.qa_judges import JUDGES
+from calibrant.data.questions.judges import JUDGES
 from calibrant.decisions.policy import failed_promises
 from calibrant.decisions.targets import Targets
 from calibrant.engine.choices import Choice

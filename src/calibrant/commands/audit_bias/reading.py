@@ -15,10 +15,10 @@ from calibrant.commands.audit_bias.circuits.side_effect_samples import Sample, T
 from calibrant.core.errors import InputError
 from calibrant.core.options import Loading
 from calibrant.core.settings import check_choice, check_count
-from calibrant.models import hub, huggingface, weights
-from calibrant.models.adapter_files import is_adapter_folder
+from calibrant.models.adapters.files import is_adapter_folder
+from calibrant.models.loading import hub, huggingface, weights
 from calibrant.models.opening import find_tokenizer, unwrap
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.text.tokenizer import Tokenizer
 from calibrant.training.backbones import load_causal
 
 

@@ -30,7 +30,7 @@ from calibrant.core.encoded import Progress
 from calibrant.core.options import Loading
 from calibrant.core.results import Results, header, strict
 from calibrant.metrics.bootstrap import Bootstrap, Estimate, Statistic
-from calibrant.models.weights import fingerprint
+from calibrant.models.loading.weights import fingerprint
 
 _CURVE = (10, 30, 100, 300)
 _CURVE_WINDOWS = 4

@@ -10,7 +10,7 @@ from calibrant.commands.audit_bias.reading import open_decoder
 from calibrant.core.errors import InputError
 from calibrant.core.options import PathLike
 from calibrant.engine.results import Result, check_output
-from calibrant.models.weights import fingerprint
+from calibrant.models.loading.weights import fingerprint
 from calibrant.storage.folders import OutputFolder
 from calibrant.storage.records import INDEX, read_record, write_record
 

@@ -13,9 +13,9 @@ from calibrant.core.task import Task
 from calibrant.data import Columns, Table
 from calibrant.data.cells import as_text, counted, is_blank, listed, read_numbers
 from calibrant.data.columns import named_columns
-from calibrant.data.labels import no_labels
 from calibrant.data.names import is_id_name
-from calibrant.data.vocabulary import Vocabulary
+from calibrant.data.targets.labels import no_labels
+from calibrant.data.targets.vocabulary import Vocabulary
 from calibrant.sources.base import Source
 from calibrant.sources.rows import Arrays, Split
 

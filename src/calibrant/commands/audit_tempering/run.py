@@ -18,7 +18,7 @@ from calibrant.engine.request import Request
 from calibrant.engine.setup import Checked, Setup, check, encode
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.scaling.temperature import Temperature
-from calibrant.models.provenance import among, hashes_of, read_seen
+from calibrant.models.loading.provenance import among, hashes_of, read_seen
 
 _METRICS = ("error", "nll", "ece")
 

@@ -12,7 +12,7 @@ from calibrant.core.likelihood import Likelihood
 from calibrant.methods.gauss_newton import add_squared_gradients, hessian_root_product
 from calibrant.methods.posterior.curvature import Curvature, Diagonal, fit_curvature, gram, kronecker
 from calibrant.methods.posterior.energy import head_logits
-from calibrant.models.affine import AffineLayers
+from calibrant.models.internals.affine import AffineLayers
 
 _MOST_WEIGHTS = 500_000
 Forward = Callable[[Sequence[Tensor]], Tensor]

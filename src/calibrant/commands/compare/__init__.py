@@ -53,7 +53,7 @@ def compare(
     from calibrant.engine.compare import run_compare
     from calibrant.engine.request import Request
     from calibrant.engine.results import Comparison, finished
-    from calibrant.models.processes import sharing
+    from calibrant.models.running.processes import sharing
 
     processes = sharing(loading.device)
     request = Request(

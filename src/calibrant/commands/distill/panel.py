@@ -14,7 +14,7 @@ from calibrant.core.task import Task
 from calibrant.data import Rows
 from calibrant.methods.scaling.temperature import Tempered, fit_temperature
 from calibrant.models import TextInputs, cache
-from calibrant.models.processes import Processes
+from calibrant.models.running.processes import Processes
 from calibrant.sources.base import Run
 from calibrant.sources.rows import Split
 from calibrant.training.distilling import centred

@@ -19,9 +19,10 @@ from calibrant.core.task import Task, parse_task_kind
 from calibrant.data import Columns, Table, overlap_warnings, read_label_names
 from calibrant.data.cells import counted
 from calibrant.engine.parts import Part, Partition, partition
-from calibrant.models import TextInputs, huggingface
+from calibrant.models import TextInputs
 from calibrant.models.ensemble import rows_seen
-from calibrant.models.provenance import Seen, hashes_of, read_seen, records_folder
+from calibrant.models.loading import huggingface
+from calibrant.models.loading.provenance import Seen, hashes_of, read_seen, records_folder
 from calibrant.sources.classifier import Classifier
 from calibrant.sources.rows import Split, open_rows
 from calibrant.training import finetuning

@@ -19,13 +19,13 @@ from calibrant.core.options import Reopening
 from calibrant.core.task import Task, TaskKind
 from calibrant.data import Columns, Rows, Table
 from calibrant.data.cells import listed
-from calibrant.data.vocabulary import Vocabulary
+from calibrant.data.targets.vocabulary import Vocabulary
 from calibrant.methods.absent import Spared
 from calibrant.methods.posterior.predictors import GaussianHead, HeadDraws
 from calibrant.methods.sharpness import Sharpened
 from calibrant.models import Model, TextInputs, open_model
 from calibrant.models.ensemble import other_members
-from calibrant.models.hub import located
+from calibrant.models.loading.hub import located
 from calibrant.serving.predictor import Predictor, open_predictor
 from calibrant.sources.base import Run
 from calibrant.sources.classifier import Classifier, find_task

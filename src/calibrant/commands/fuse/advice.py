@@ -14,7 +14,7 @@ from calibrant.core.task import Task
 from calibrant.methods.fusion.budget import Forecast
 from calibrant.methods.fusion.classifier import Classifier, class_indicators
 from calibrant.methods.fusion.fitting import GOLD_ONLY, Fusion
-from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.kernel import FusionRows
 from calibrant.methods.fusion.queries import next_rows
 from calibrant.methods.fusion.trust import assess_trust
 from calibrant.sources.frames import label_names
@@ -44,7 +44,7 @@ def advise(
     }
 
 
-def _plan(fusing: Fusing, rows: Labelled, fused: Classifier, seed: int) -> Results:
+def _plan(fusing: Fusing, rows: FusionRows, fused: Classifier, seed: int) -> Results:
     """The default budget is what the labels in hand cost."""
     gold_cost, cheap_cost = float(fusing.gold_cost), float(fusing.cheap_cost)
     spent = int(rows.gold.sum()) * gold_cost + int((~rows.gold).sum()) * cheap_cost
@@ -57,7 +57,7 @@ def _plan(fusing: Fusing, rows: Labelled, fused: Classifier, seed: int) -> Resul
 
 
 def _label_next(
-    task: Task, rows: Labelled, items: Tensor, cheap: Split, fused: Classifier, saved: Classifier, seed: int
+    task: Task, rows: FusionRows, items: Tensor, cheap: Split, fused: Classifier, saved: Classifier, seed: int
 ) -> list[Results]:
     """Distinct cheap rows that have no gold label. `row` counts the cheap file's rows of data from 1."""
     held = int(rows.gold.sum())

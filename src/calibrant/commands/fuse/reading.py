@@ -14,10 +14,10 @@ from calibrant.core.task import Task
 from calibrant.data import Columns, Table, read_label_names, read_table
 from calibrant.data.cells import as_text, listed
 from calibrant.data.columns import free_columns, named_columns
-from calibrant.data.discover import discover_task
 from calibrant.data.features import feature_columns, label_column
-from calibrant.data.labels import locate_labels, no_labels
-from calibrant.data.vocabulary import Vocabulary
+from calibrant.data.targets.discover import discover_task
+from calibrant.data.targets.labels import locate_labels, no_labels
+from calibrant.data.targets.vocabulary import Vocabulary
 from calibrant.sources.base import Source
 from calibrant.sources.features import ModelFeatures, Numbers, number_table
 from calibrant.sources.rows import Opened, Split, open_rows

@@ -28,8 +28,8 @@ from calibrant.decisions.policy import Policy
 from calibrant.engine.parts import FOLDS, untrained_rows
 from calibrant.methods.fusion.classifier import Classifier, Fused, class_indicators
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, POOLED, Fusion
-from calibrant.methods.fusion.kernel import Labelled
-from calibrant.models.provenance import among, hashes_of
+from calibrant.methods.fusion.kernel import FusionRows
+from calibrant.models.loading.provenance import among, hashes_of
 from calibrant.scoring.judge import Judge
 from calibrant.scoring.scoreboard import Scoreboard
 from calibrant.scoring.verdict import base_rate_warnings
@@ -82,7 +82,7 @@ def run_fuse(
     both = Encoded(torch.cat([_features(encoded["gold"]), _features(encoded.pop("cheap"))]), groups=groups)
     source = source.learn(source.finish(both), seed)
     both, shown = source.finish(both), source.finish(encoded[judged.name])
-    rows = Labelled(_features(both), targets, gold, groups)
+    rows = FusionRows(_features(both), targets, gold, groups)
     items = torch.from_numpy(group_ids([*ids["gold"], *ids["cheap"]], None))
     fusion, fitted, saved, methods = Fusion(rows, seed, items), {}, {}, {}
     for done, name in enumerate(METHODS):

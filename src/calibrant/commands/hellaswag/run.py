@@ -10,10 +10,10 @@ from calibrant.core.errors import InputError
 from calibrant.core.options import Loading
 from calibrant.core.results import Results, header, strict
 from calibrant.core.settings import check_count
-from calibrant.data.hellaswag import read_hellaswag
+from calibrant.data.questions.hellaswag import read_hellaswag
 from calibrant.engine.results import Result
-from calibrant.models import huggingface
-from calibrant.models.options import is_language_model
+from calibrant.models.loading import huggingface
+from calibrant.models.text.multiple_choice import is_language_model
 from calibrant.training.backbones import load_causal, open_tokenizer
 from calibrant.training.hellaswag import count_right, describe_accuracy, sample_items
 from calibrant.training.machine import Machine

@@ -41,7 +41,7 @@ def predict(
     """
     from calibrant.data import check_writable_format, table_writer
     from calibrant.engine.progress import progress_bar
-    from calibrant.models.processes import sharing
+    from calibrant.models.running.processes import sharing
     from calibrant.serving.predictor import open_predictor
     from calibrant.storage.folders import OutputFile
 

@@ -31,7 +31,7 @@ from calibrant.engine.compare import run_compare
 from calibrant.engine.contest import Contest
 from calibrant.engine.request import Request
 from calibrant.models import TextInputs, cache
-from calibrant.models.processes import Processes
+from calibrant.models.running.processes import Processes
 from calibrant.scoring.judge import Judge
 from calibrant.sources.classifier import open_models
 from calibrant.training.seeds import generator

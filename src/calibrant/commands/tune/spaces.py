@@ -11,7 +11,7 @@ from typing import Any
 
 from calibrant.core.errors import InputError, unknown_name
 from calibrant.core.results import strict
-from calibrant.data.objects import load_json
+from calibrant.data.formats.objects import load_json
 from calibrant.search.space import parse_dimension
 from calibrant.training.presets import Preset
 from calibrant.training.recipes import FinetuneRecipe

@@ -18,15 +18,23 @@ from calibrant.core.settings import check_count
 from calibrant.core.task import MULTIPLE_CHOICE, Task, parse_task_kind
 from calibrant.data import Rows, overlap_warnings, read_label_names, read_rows, read_table
 from calibrant.data.cells import counted, listed
-from calibrant.data.discover import discover_task
-from calibrant.data.options import find_questions, has_options, option_task, wants_options
+from calibrant.data.questions.multiple_choice import find_questions, has_options, option_task, wants_options
 from calibrant.data.table import Table
+from calibrant.data.targets.discover import discover_task
 from calibrant.engine.results import Result
 from calibrant.engine.running import run_and_save
 from calibrant.engine.training.runs import MODEL_FILES, describe_run
-from calibrant.models import TextInputs, huggingface
-from calibrant.models.options import is_language_model
-from calibrant.models.provenance import MEMBERS, Seen, hashes_of, member_folder, read_seen, records_folder
+from calibrant.models import TextInputs
+from calibrant.models.loading import huggingface
+from calibrant.models.loading.provenance import (
+    MEMBERS,
+    Seen,
+    hashes_of,
+    member_folder,
+    read_seen,
+    records_folder,
+)
+from calibrant.models.text.multiple_choice import is_language_model
 from calibrant.training.backbones import open_tokenizer
 from calibrant.training.finetuning import Split, TrainingData, finetune_member
 from calibrant.training.machine import Machine

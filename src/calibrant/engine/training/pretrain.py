@@ -9,7 +9,7 @@ from calibrant.core.encoded import Progress
 from calibrant.core.options import PathLike
 from calibrant.core.results import header, strict
 from calibrant.data.corpus import Corpus, open_corpus
-from calibrant.data.hellaswag import Item, read_hellaswag
+from calibrant.data.questions.hellaswag import Item, read_hellaswag
 from calibrant.engine.results import Result
 from calibrant.engine.training.runs import describe_run
 from calibrant.storage.runs import RunFolder

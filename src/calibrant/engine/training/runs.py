@@ -3,8 +3,8 @@
 import numpy as np
 
 from calibrant.core.results import Results
+from calibrant.models.loading.provenance import SEEN_FILE
 from calibrant.models.pooled import HEAD_FILE
-from calibrant.models.provenance import SEEN_FILE
 from calibrant.training.checkpoint import CHECKPOINT
 from calibrant.training.learner import ADAPTER
 from calibrant.training.record import RECORD, Run

@@ -16,7 +16,7 @@ from calibrant.methods.blocks.layers import linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.survey import Survey, survey, top_layers
 from calibrant.methods.gauss_newton import label_free_likelihood
-from calibrant.models.interior import Interior
+from calibrant.models.internals.interior import Interior
 
 _BLOCKS = 2
 _PILOT_ROWS, _PILOT_SHARE = 64, 1e-3

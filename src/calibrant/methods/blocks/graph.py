@@ -14,7 +14,7 @@ from torch import Tensor
 from calibrant.core.errors import NotApplicable
 from calibrant.methods.blocks import rules
 from calibrant.methods.blocks.rules import LinearRule
-from calibrant.models.weights import widened
+from calibrant.models.loading.weights import widened
 
 Slope = Tensor | float
 

@@ -17,8 +17,8 @@ from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.gauss_newton import add_squared_gradients, hessian_root_product
 from calibrant.methods.posterior.curvature import MEMORY_GIB, kronecker, needed_gib
 from calibrant.methods.posterior.landscape import best_precision
-from calibrant.models.batching import Batch
-from calibrant.models.interior import Interior, hooked
+from calibrant.models.internals.interior import Interior, hooked
+from calibrant.models.running.batching import Batch
 
 _WIDEST_EXACT = 4  # logits; each costs a backward pass
 

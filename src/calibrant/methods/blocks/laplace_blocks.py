@@ -21,7 +21,7 @@ from calibrant.methods.blocks.scale import unit_scale
 from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.scaling.temperature import temperature_on
 from calibrant.methods.sharpness import Candidate, Redrawn, tune_sharpness
-from calibrant.models.interior import replacing_forward
+from calibrant.models.internals.interior import replacing_forward
 
 _KEPT_VALUES = 2**27  # of the draws, between batches
 _STEP, _RUNGS = 8.0, range(-2, 4)  # logit variances from 1/64 to 512, about the range of single-pass

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from calibrant.core.errors import NotApplicable
-from calibrant.models.lora import adapter_layers
+from calibrant.models.adapters.lora import adapter_layers
 
 
 @dataclass(frozen=True, eq=False)

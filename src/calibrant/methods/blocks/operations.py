@@ -21,7 +21,7 @@ from calibrant.methods.blocks.graph import (
     Whole,
     width_of,
 )
-from calibrant.models.weights import widened
+from calibrant.models.loading.weights import widened
 
 
 def _words(text: str) -> frozenset[str]:

@@ -13,8 +13,8 @@ from calibrant.methods.blocks.layers import linear_layers
 from calibrant.methods.blocks.posterior import LayerPosterior
 from calibrant.methods.blocks.rules import LinearRule
 from calibrant.methods.blocks.tracer import Tracer
-from calibrant.models.interior import Interior
-from calibrant.models.weights import widened
+from calibrant.models.internals.interior import Interior
+from calibrant.models.loading.weights import widened
 
 _COVARIANCES_AT_ONCE = 256
 

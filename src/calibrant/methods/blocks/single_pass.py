@@ -20,8 +20,8 @@ from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.posterior.predictors import NOISE_DRAWS
 from calibrant.methods.scaling.temperature import temperature_on
 from calibrant.methods.sharpness import Sharpened, antithetic_normal
-from calibrant.models.anatomy import check_finite
-from calibrant.models.interior import Interior
+from calibrant.models.internals.anatomy import check_finite
+from calibrant.models.internals.interior import Interior
 
 
 @dataclass(frozen=True)

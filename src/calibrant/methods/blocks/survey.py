@@ -12,8 +12,8 @@ from calibrant.methods.blocks.graph import Attention, Linear, Node, Unknown
 from calibrant.methods.blocks.layers import Layer, block_starts, linear_layers
 from calibrant.methods.blocks.propagation import head_of, rules_of
 from calibrant.methods.blocks.tracer import Tracer
-from calibrant.models.batching import Batch
-from calibrant.models.interior import Interior, hooked
+from calibrant.models.internals.interior import Interior, hooked
+from calibrant.models.running.batching import Batch
 
 _WIDEST_COVARIANCE = 128
 _SAMPLE_ROWS = 4

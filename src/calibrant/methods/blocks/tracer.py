@@ -16,8 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from calibrant.methods.blocks.graph import EVERY, Attention, Linear, Node, Norm, Unknown
 from calibrant.methods.blocks.operations import ESCAPES, UNCHANGED, Call, node_for, reads_only_a_shape
 from calibrant.methods.blocks.rules import LinearRule
-from calibrant.models.interior import replacing_forward
-from calibrant.models.weights import widened
+from calibrant.models.internals.interior import replacing_forward
+from calibrant.models.loading.weights import widened
 
 _IN_PLACE = {f"__i{name}__": name for name in ("add", "sub", "mul", "div", "truediv", "pow")}
 

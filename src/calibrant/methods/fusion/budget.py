@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import torch
 
 from calibrant.methods.fusion.classifier import class_probabilities, expected_sigmoid
-from calibrant.methods.fusion.kernel import Labelled, squared_distances
+from calibrant.methods.fusion.kernel import FusionRows, squared_distances
 from calibrant.methods.fusion.posterior import Posterior
 
 _POOL, _ROUNDS, _DRAWS = 1000, 50, 32
@@ -33,7 +33,7 @@ class Mix:
 
 
 class Forecast:
-    def __init__(self, posterior: Posterior, rows: Labelled, seed: int) -> None:
+    def __init__(self, posterior: Posterior, rows: FusionRows, seed: int) -> None:
         generator, kernel = torch.Generator().manual_seed(seed), posterior.kernel
         x = rows.x[torch.randperm(len(rows), generator=generator)[:_POOL]]
         distances = squared_distances(x, x)

@@ -15,11 +15,11 @@ from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
 from calibrant.core.method import FittedMethod
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
-from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.kernel import FusionRows
 from calibrant.methods.fusion.posterior import Posterior
-from calibrant.methods.fusion.student import Student
+from calibrant.methods.fusion.student import Surrogate
 
-Latent = TypeVar("Latent", Posterior, Student)
+Latent = TypeVar("Latent", Posterior, Surrogate)
 
 _NODES, _NODE_WEIGHTS = map(torch.from_numpy, np.polynomial.hermite_e.hermegauss(20))
 _STEP = 0.75
@@ -91,7 +91,7 @@ class Fused(FittedMethod, tag="fused"):
         return self.classifier.predict(rows.features)
 
 
-def left_out(posterior: Posterior, rows: Labelled) -> Tensor:
+def left_out(posterior: Posterior, rows: FusionRows) -> Tensor:
     """Each column's probability for gold rows that `posterior` has seen, as if it had not seen that row."""
     return expected_sigmoid(*posterior.left_out(rows))
 

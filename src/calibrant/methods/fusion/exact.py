@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from calibrant.methods.fusion.kernel import Kernel, Labelled, squared_distances
+from calibrant.methods.fusion.kernel import FusionRows, Kernel, squared_distances
 from calibrant.methods.fusion.posterior import Posterior
 
 _NEWTON_STEPS, _HALVINGS = 100, 30
@@ -81,7 +81,7 @@ class ExactEvidence:
     """
 
     def __init__(
-        self, rows: Labelled, given: Posterior | None = None, tolerance: float = _TUNING_TOLERANCE
+        self, rows: FusionRows, given: Posterior | None = None, tolerance: float = _TUNING_TOLERANCE
     ) -> None:
         self._rows, self._tolerance = rows, tolerance
         self._distances = squared_distances(rows.x, rows.x)
@@ -110,7 +110,7 @@ class ExactEvidence:
         return total
 
 
-def exact_posterior(kernel: Kernel, rows: Labelled, given: Posterior | None = None) -> Posterior:
+def exact_posterior(kernel: Kernel, rows: FusionRows, given: Posterior | None = None) -> Posterior:
     """Condition the prior on `rows`, or update `given`, a posterior from other rows, all of them cheap.
 
     After `given`, a row's covariance with the new rows is kᵀJ, for J = [−R·K(points, rows); I].

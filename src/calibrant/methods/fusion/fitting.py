@@ -11,11 +11,11 @@ from torch import Tensor
 from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.methods.fusion.classifier import Classifier, class_indicators, fit_sharpness, left_out
 from calibrant.methods.fusion.exact import ExactEvidence, exact_posterior
-from calibrant.methods.fusion.kernel import Kernel, Labelled
+from calibrant.methods.fusion.kernel import FusionRows, Kernel
 from calibrant.methods.fusion.low_rank import LowRankEvidence, low_rank_posterior
 from calibrant.methods.fusion.posterior import Posterior
 from calibrant.methods.fusion.signal import has_signal
-from calibrant.methods.fusion.student import Student, teach
+from calibrant.methods.fusion.student import Surrogate, teach
 from calibrant.methods.fusion.tuning import CHEAP, GAP, ONE_SOURCE, Search, Setting, with_gap
 
 FUSED, GOLD_ONLY, POOLED = METHODS = ("multi-fidelity", "gold-only", "pooled")
@@ -35,7 +35,7 @@ class Fusion:
     low-rank posterior are found once and shared by every fit, which is fair as they read no gold label.
     """
 
-    def __init__(self, rows: Labelled, seed: int, items: Tensor | None = None) -> None:
+    def __init__(self, rows: FusionRows, seed: int, items: Tensor | None = None) -> None:
         self.rows, self._seed, self._items = rows, seed, rows.groups if items is None else items
         self._exact_rows = min(EXACT_ROWS, math.isqrt(int(_STORED_VALUES / rows.y.shape[1])))
         self._rank = min(RANK, self._exact_rows // 2)
@@ -60,7 +60,7 @@ class Fusion:
 
     def student(
         self, method: str, fitted: Classifier[Posterior], held_out: Tensor | None = None
-    ) -> Classifier[Student]:
+    ) -> Classifier[Surrogate]:
         """What is scored and saved in place of `fitted`, the fit of these same arguments."""
         rows, common = self.rows.take(self._kept(method, held_out)), self.common(method)
         columns = common.all()[None] if rows.y.shape[1] == 1 else common
@@ -98,7 +98,7 @@ class Fusion:
             posterior = self._posterior(method, kernel, kept)
         return Classifier(posterior, sharpness)
 
-    def _seen(self, method: str, chosen: Tensor) -> Labelled:
+    def _seen(self, method: str, chosen: Tensor) -> FusionRows:
         """The baselines see one source."""
         rows = self.rows.take(chosen)
         return rows if method == FUSED else replace(rows, gold=torch.zeros_like(rows.gold))
@@ -122,10 +122,10 @@ class Fusion:
         evidence = ExactEvidence(replace(gold, y=gold.y[:, columns]), given)
         return Search(evidence, with_gap(summary.kernel), GAP).with_restarts(self._seed)
 
-    def _tune(self, rows: Labelled, start: Kernel, settings: Sequence[Setting]) -> Kernel:
+    def _tune(self, rows: FusionRows, start: Kernel, settings: Sequence[Setting]) -> Kernel:
         """Restarts on a sample, and then one climb on many more rows."""
 
-        def sample(count: int) -> Labelled:
+        def sample(count: int) -> FusionRows:
             some = rows.sample(count, self._seed)
             return replace(some, y=some.y[:, _tuning_columns(some)])
 
@@ -160,7 +160,7 @@ def _as_gap(alone: Posterior) -> Posterior:
     return replace(alone, kernel=kernel, gold=torch.ones_like(alone.gold))
 
 
-def _tuning_columns(rows: Labelled) -> Tensor:
+def _tuning_columns(rows: FusionRows) -> Tensor:
     """All classes share a kernel, so the commonest tune it: from 3 to 10 of them, as the rows' cost allows."""
     count = min(max(int(2.5e8 / len(rows) ** 3), 3), 10)
     return rows.y.sum(0).argsort(descending=True, stable=True)[:count]

@@ -11,7 +11,7 @@ from calibrant.core.records import Record
 
 
 @dataclass(frozen=True)
-class Labelled:
+class FusionRows:
     """Scaled features `x`, (rows, size), and 0/1 targets `y`, (rows, width), both float64 on the CPU.
 
     `gold` marks the trusted rows. An item with both kinds of label is two rows. Rows with the same value in
@@ -26,10 +26,10 @@ class Labelled:
     def __len__(self) -> int:
         return len(self.x)
 
-    def take(self, rows: Tensor) -> "Labelled":
-        return Labelled(self.x[rows], self.y[rows], self.gold[rows], self.groups[rows])
+    def take(self, rows: Tensor) -> "FusionRows":
+        return FusionRows(self.x[rows], self.y[rows], self.gold[rows], self.groups[rows])
 
-    def sample(self, count: int, seed: int) -> "Labelled":
+    def sample(self, count: int, seed: int) -> "FusionRows":
         """At most `count` random rows, shared evenly between the two sources as far as each can supply."""
         if len(self) <= count:
             return self

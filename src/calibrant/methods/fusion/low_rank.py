@@ -12,7 +12,7 @@ from torch import Tensor
 
 from calibrant.core.optimise import minimise
 from calibrant.methods.fusion.exact import log_likelihood
-from calibrant.methods.fusion.kernel import Kernel, Labelled, squared_distances
+from calibrant.methods.fusion.kernel import FusionRows, Kernel, squared_distances
 from calibrant.methods.fusion.posterior import Posterior
 
 _JITTER = 1e-6
@@ -66,7 +66,7 @@ def _slope(mode: _Mode, features: Tensor, y: Tensor) -> Tensor:
     return spread.addmm_(left, torch.stack([mode.weights, t]), beta=-1)
 
 
-def _inducing_factor(kernel: Kernel, inducing: Labelled) -> Tensor:
+def _inducing_factor(kernel: Kernel, inducing: FusionRows) -> Tensor:
     covariance = kernel.between(squared_distances(inducing.x, inducing.x), inducing.gold, inducing.gold)
     return torch.linalg.cholesky(covariance + torch.diag(_JITTER * covariance.diagonal()))
 
@@ -78,7 +78,7 @@ def _whiten(cross: Tensor, factor: Tensor) -> Tensor:
 class LowRankEvidence:
     """log Z of `rows` as a function of the kernel, summed over columns, to be differentiated by autograd."""
 
-    def __init__(self, rows: Labelled, inducing: Labelled) -> None:
+    def __init__(self, rows: FusionRows, inducing: FusionRows) -> None:
         self._rows, self._inducing = rows, inducing
         self._distances = squared_distances(rows.x, inducing.x)
         self._modes: dict[int, _Mode] = {}
@@ -95,7 +95,7 @@ class LowRankEvidence:
         return sum(mode.evidence for mode in self._modes.values()) + (linear - linear.detach())
 
 
-def low_rank_posterior(kernel: Kernel, rows: Labelled, inducing: Labelled) -> Posterior:
+def low_rank_posterior(kernel: Kernel, rows: FusionRows, inducing: FusionRows) -> Posterior:
     """a = L⁻ᵀw and R = L⁻ᵀ(I − A⁻¹)L⁻¹."""
     factor, rank = _inducing_factor(kernel, inducing), len(inducing)
     features = factor.new_empty(len(rows), rank)

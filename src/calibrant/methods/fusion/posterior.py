@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from calibrant.core.records import Record
-from calibrant.methods.fusion.kernel import Kernel, Labelled, squared_distances
+from calibrant.methods.fusion.kernel import FusionRows, Kernel, squared_distances
 
 _CHUNK = 2048
 
@@ -44,7 +44,7 @@ class Posterior(Record, tag="fusion-posterior"):
         prior = self.kernel.variance(torch.tensor([gold]))
         return torch.cat(means), (prior - torch.cat(explained)).clamp_min(0)
 
-    def left_out(self, rows: Labelled) -> tuple[Tensor, Tensor]:
+    def left_out(self, rows: FusionRows) -> tuple[Tensor, Tensor]:
         """The mean and variance at gold rows that it has seen, as if it had not seen that row.
 
         Taking out a row's Laplace term gives v′ = v / (1 − v·p(1 − p)) and μ′ = μ − v′(y − p) (Vehtari et al., 2016).

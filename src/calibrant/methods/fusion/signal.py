@@ -4,13 +4,13 @@ import numpy as np
 import torch
 
 from calibrant.methods.fusion.classifier import Classifier, class_indicators
-from calibrant.methods.fusion.kernel import Labelled, Waves
+from calibrant.methods.fusion.kernel import FusionRows, Waves
 
 LEVEL = 0.025
 _SHUFFLES, _MOST_ROWS, _WAVES, _LENGTHS = 199, 10_000, 64, (0.5, 0.15)
 
 
-def has_signal(cheap: Labelled, gold_only: Classifier, seed: int) -> bool:
+def has_signal(cheap: FusionRows, gold_only: Classifier, seed: int) -> bool:
     """Whether the labels follow the features more closely than all but `LEVEL` of shuffled ones do.
 
     It looks at their covariance with the gold-only classifier, and, in case that is weak, at how far apart the

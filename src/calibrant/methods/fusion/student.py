@@ -8,7 +8,7 @@ from torch import Tensor
 
 from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.records import Record
-from calibrant.methods.fusion.kernel import Kernel, Labelled, Waves
+from calibrant.methods.fusion.kernel import FusionRows, Kernel, Waves
 from calibrant.methods.fusion.posterior import Posterior
 
 _FEWEST_WAVES, _MOST_WAVES, _MOST_BLENDS, _MOST_GOLD = 128, 1024, 4096, 1000
@@ -16,7 +16,7 @@ _RIDGE, _FAR = 1e-2, 1e6
 
 
 @dataclass(frozen=True)
-class Student(Record, tag="fusion-student"):
+class Surrogate(Record, tag="fusion-student"):
     """Each latent function as a trend plus random `waves`, with a variance that depends only on r = ‖x‖.
 
     `trend` weighs [x, 1]·exp(−r²/2·length²), and `amplitudes` weighs the waves and a constant. The logarithm of
@@ -47,7 +47,7 @@ class Student(Record, tag="fusion-student"):
         return mean, torch.lerp(self.far[1].expand_as(near), near, fade.square())
 
 
-def teach(posterior: Posterior, rows: Labelled, common: Tensor, seed: int) -> Student:
+def teach(posterior: Posterior, rows: FusionRows, common: Tensor, seed: int) -> Surrogate:
     """Regress the mean on blends of two `rows`, and the variance on what the gold ones would have if left out.
 
     A column that is not `common` gets a constant, since its trend would point at its few rows.
@@ -63,7 +63,7 @@ def teach(posterior: Posterior, rows: Labelled, common: Tensor, seed: int) -> St
     typical = (doubt[0] * blends.norm(dim=1).mean() + doubt[1]).exp()
     far = torch.where(common, far, torch.stack([means.mean(0), typical]))
     doubt = torch.where(common, doubt, torch.stack([torch.zeros_like(typical), typical.log()]))
-    student = Student(waves, lengths[0], reach, torch.empty(0), torch.empty(0), doubt, far)
+    student = Surrogate(waves, lengths[0], reach, torch.empty(0), torch.empty(0), doubt, far)
     terms = student.terms(blends)[0]
     gram = terms.T @ terms
     gram.diagonal().add_(_RIDGE / max(lengths[0], 1) ** 2)
@@ -87,7 +87,7 @@ def _blends(x: Tensor, count: int, generator: torch.Generator) -> Tensor:
     return angle.cos() * first + angle.sin() * second
 
 
-def _doubt(posterior: Posterior, gold: Labelled) -> Tensor:
+def _doubt(posterior: Posterior, gold: FusionRows) -> Tensor:
     radius, logs = gold.x.norm(dim=1), posterior.left_out(gold)[1].clamp_min(1e-9).log()
     offsets = radius - radius.mean()
     slope = (offsets @ logs / (offsets @ offsets + 1e-6)).clamp_min(0)

@@ -9,7 +9,7 @@ from scipy import stats
 from torch import Tensor
 
 from calibrant.methods.fusion.classifier import Classifier, class_indicators, class_probabilities, left_out
-from calibrant.methods.fusion.kernel import Labelled
+from calibrant.methods.fusion.kernel import FusionRows
 from calibrant.metrics.bootstrap import Array, Bootstrap, Estimate
 
 _LEAST_PAIRS = 20
@@ -26,7 +26,7 @@ class Trust:
     pairs: int
 
 
-def assess_trust(rows: Labelled, items: Tensor, gold_only: Classifier, seed: int) -> Trust:
+def assess_trust(rows: FusionRows, items: Tensor, gold_only: Classifier, seed: int) -> Trust:
     """Rows with the same value in `items`, which counts from 0, are one item."""
     labels = class_indicators(rows.y)
     chance = labels[rows.gold].mean(0).dot(labels[~rows.gold].mean(0)).item()
@@ -37,7 +37,7 @@ def assess_trust(rows: Labelled, items: Tensor, gold_only: Classifier, seed: int
     return Trust(agreement, chance, "unknown" if agreement["value"] is None else "inferred", pairs)
 
 
-def counted_agreement(rows: Labelled, items: Tensor) -> tuple[Estimate, int]:
+def counted_agreement(rows: FusionRows, items: Tensor) -> tuple[Estimate, int]:
     """Over the items that have both labels, if they are enough, and their number."""
     labels = class_indicators(rows.y)
     gold, cheap = (
@@ -57,7 +57,7 @@ def _share(hits: float, count: int) -> Estimate:
     return Estimate(value=hits / count, low=min(low, hits / count), high=max(high, hits / count))
 
 
-def _infer(rows: Labelled, gold_only: Classifier, seed: int) -> Estimate:
+def _infer(rows: FusionRows, gold_only: Classifier, seed: int) -> Estimate:
     """Suppose that a cheap label copies the gold one with probability λ, and is otherwise random.
 
     Then λ = Cov(cheap, h) / Cov(gold, h) for any h(x) that has not seen the labels in question: here the
@@ -80,7 +80,7 @@ def _infer(rows: Labelled, gold_only: Classifier, seed: int) -> Estimate:
     return Estimate(value=float(np.clip(agreement, low, high)), low=low, high=high)
 
 
-def _matches(rows: Labelled, probs: Tensor) -> Array:
+def _matches(rows: FusionRows, probs: Tensor) -> Array:
     """How often the labels are the likeliest class, with the interval's ends. A group counts as one row."""
     share = class_indicators(rows.y).gather(1, probs.argmax(1, keepdim=True)).mean().item()
     sizes = rows.groups.unique(return_counts=True)[1].double()
@@ -98,7 +98,7 @@ def _bounds(one: Array, other: Array) -> tuple[float, float]:
     return max(float(low), 0.0), min(float(high), 1.0)
 
 
-def _resampled(rows: Labelled, probs: Tensor, seed: int) -> tuple[Array, Array]:
+def _resampled(rows: FusionRows, probs: Tensor, seed: int) -> tuple[Array, Array]:
     """The covariance of labels and `probs`, summed over classes, and the class shares, on each resample."""
     bootstrap, labels = Bootstrap(rows.groups.numpy(), seed, _RESAMPLES), class_indicators(rows.y)
     cells = torch.arange(labels.shape[1]).expand_as(labels).numpy()

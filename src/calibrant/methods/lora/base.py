@@ -2,7 +2,7 @@
 
 from calibrant.core.encoded import Inputs, Runner
 from calibrant.core.method import Method
-from calibrant.models.lora import adapter_layers, check_rows_first
+from calibrant.models.adapters.lora import adapter_layers, check_rows_first
 
 
 class AdapterMethod(Method):

@@ -13,8 +13,8 @@ from calibrant.core.records import Record
 from calibrant.methods.gauss_newton import hessian_root_product
 from calibrant.methods.lora.gradients import AdapterGradients
 from calibrant.methods.lora.noise import fixed_normal
-from calibrant.models.interior import Interior
-from calibrant.models.lora import adapter_layers
+from calibrant.models.adapters.lora import adapter_layers
+from calibrant.models.internals.interior import Interior
 
 _PROBES = 4  # backward passes for each row: exact up to this many outputs, and an unbiased estimate beyond
 _OVERSAMPLING = 16

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from calibrant.models.batching import Batch
-from calibrant.models.interior import Interior
-from calibrant.models.lora import AdapterLayer, adding, by_row
+from calibrant.models.adapters.lora import AdapterLayer, adding, by_row
+from calibrant.models.internals.interior import Interior
+from calibrant.models.running.batching import Batch
 
 
 class AdapterGradients:

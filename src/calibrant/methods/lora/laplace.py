@@ -17,8 +17,8 @@ from calibrant.methods.gauss_newton import label_free_likelihood
 from calibrant.methods.lora.base import AdapterMethod
 from calibrant.methods.lora.curvature import AdapterFactor, covariances, evidence_prior, fit_factors
 from calibrant.methods.sharpness import Candidate, Sharpened, antithetic_normal, tune_sharpness
-from calibrant.models.interior import Interior
-from calibrant.models.lora import adapter_layers
+from calibrant.models.adapters.lora import adapter_layers
+from calibrant.models.internals.interior import Interior
 
 # The priors that val chooses among, as the variance that each alone gives a logit (in a regressor's noise).
 _LADDER = tuple(10 ** (power / 2) for power in range(-2, 8))

@@ -11,8 +11,8 @@ from calibrant.core.settings import check_count, check_number, checked
 from calibrant.methods.lora.base import AdapterMethod
 from calibrant.methods.lora.noise import fixed_uniform
 from calibrant.methods.sharpness import Candidate, Redrawn, tune_sharpness
-from calibrant.models.batching import Batch
-from calibrant.models.lora import adapter_layers, adding, by_row
+from calibrant.models.adapters.lora import adapter_layers, adding, by_row
+from calibrant.models.running.batching import Batch
 
 _USUAL_RATE = 0.1
 

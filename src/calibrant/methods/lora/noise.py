@@ -11,9 +11,9 @@ from torch.nn import functional as F
 
 from calibrant.core.encoded import Inputs, Runner
 from calibrant.core.records import Record
-from calibrant.models.batching import Batch
-from calibrant.models.dropout import hash_positions
-from calibrant.models.lora import AdapterLayer, adapter_layers, adding, by_row
+from calibrant.models.adapters.lora import AdapterLayer, adapter_layers, adding, by_row
+from calibrant.models.running.batching import Batch
+from calibrant.models.running.dropout import hash_positions
 
 SHAPES = ("low-rank", "full-rank", "constant")
 _NEGLIGIBLE = 1e-5  # of the largest singular value: below it, float32 weights do not fix a direction

@@ -19,7 +19,7 @@ from calibrant.methods.lora.anchors import SOURCES, Anchors
 from calibrant.methods.lora.base import AdapterMethod
 from calibrant.methods.lora.noise import AdapterNoise, signal, unit_variance
 from calibrant.metrics import correct, predicted
-from calibrant.models.lora import adapter_layers
+from calibrant.models.adapters.lora import adapter_layers
 
 _TOLERANCES = {"nll": 2.5, "accuracy": 0.01}
 _STEPS = 8  # lattice points for each doubling of σ

@@ -13,7 +13,7 @@ from calibrant.methods.lora.noise import SHAPES, AdapterNoise
 from calibrant.methods.lora.search import VarianceSearch, flips, task_of
 from calibrant.methods.sharpness import Sharpened
 from calibrant.metrics import Scorer
-from calibrant.models.lora import adapter_layers, adding
+from calibrant.models.adapters.lora import adapter_layers, adding
 
 _DRAW_MULTIPLE = 4  # the curve of draws goes this far beyond `draws`
 _TOLERANCE_MULTIPLES = (1 / 16, 1 / 4, 1 / 2, 1, 2)

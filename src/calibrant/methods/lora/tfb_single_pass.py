@@ -17,8 +17,8 @@ from calibrant.methods.blocks.single_pass import Propagated, propagated
 from calibrant.methods.blocks.survey import survey
 from calibrant.methods.lora.noise import directions
 from calibrant.methods.lora.search import VarianceSearch
-from calibrant.models.interior import Interior
-from calibrant.models.lora import adapter_layers
+from calibrant.models.adapters.lora import adapter_layers
+from calibrant.models.internals.interior import Interior
 
 _REACH = 6.0  # of the log scale, either side of the one that matches the logits' variance
 

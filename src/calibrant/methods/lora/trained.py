@@ -15,8 +15,8 @@ from calibrant.core.method import Fit, Method, Problem, Tuner
 from calibrant.core.settings import check_count, check_number, checked
 from calibrant.methods.lora.noise import fixed_normal
 from calibrant.methods.sharpness import Candidate, Redrawn, tune_sharpness
-from calibrant.models.adapter_posterior import AdapterPosterior, read_posterior
-from calibrant.models.lora import AdapterLayer, adapter_layers, shifting
+from calibrant.models.adapters.lora import AdapterLayer, adapter_layers, shifting
+from calibrant.models.adapters.posterior import AdapterPosterior, read_posterior
 
 
 @dataclass(frozen=True)

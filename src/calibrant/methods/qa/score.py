@@ -12,7 +12,7 @@ from calibrant.core.likelihood import Bernoulli
 from calibrant.core.method import FittedMethod
 from calibrant.core.prediction import Prediction
 from calibrant.methods.qa.spread import logit_variance, spread_signals
-from calibrant.methods.qa.steps import Layout
+from calibrant.methods.qa.steps import StepsByAnswer
 from calibrant.methods.qa.variance import VarianceHead
 from calibrant.models.qa.evidence import Answer, Answered, log_odds
 
@@ -63,7 +63,7 @@ class AnswerScore(FittedMethod, tag="qa-score"):
 
 def fixed_signals(answers: Sequence[Answer]) -> Signals:
     """The signals that need no fitting, from whatever passes the answers carry."""
-    layout = Layout.of(answers)
+    by_answer = StepsByAnswer.of(answers)
     signals = {
         OWN: log_odds(torch.tensor([answer.log_confidence for answer in answers], dtype=torch.float64))
     }
@@ -71,9 +71,9 @@ def fixed_signals(answers: Sequence[Answer]) -> Signals:
     signals |= _from("summary", dict(zip(answers[0].summaries, summaries.T, strict=True)))
     if answers[0].dropout:
         noisy = torch.cat([answer.dropout.log_probs for answer in answers if answer.dropout], 1)
-        signals |= _from("mc-dropout", spread_signals(noisy, layout))
+        signals |= _from("mc-dropout", spread_signals(noisy, by_answer))
     if answers[0].members:
-        signals |= _from("ensemble", spread_signals(_ensemble(answers), layout))
+        signals |= _from("ensemble", spread_signals(_ensemble(answers), by_answer))
     return signals
 
 
@@ -83,10 +83,13 @@ def head_signals(answers: Sequence[Answer], head: VarianceHead) -> Signals:
     Composed, the total variance is mean σ² + var μ. A member's states are not the head's inputs, so it is
     given the σ of the plain pass.
     """
-    layout = Layout.of(answers)
+    by_answer = StepsByAnswer.of(answers)
     plain = torch.cat([answer.plain.log_probs for answer in answers], 1)
     sigma = torch.cat([head.sigma(answer.plain.states) for answer in answers], 1)
-    own = {"probability": head.odds(plain, sigma, layout), **layout.doubts("variance", sigma[0].square())}
+    own = {
+        "probability": head.odds(plain, sigma, by_answer),
+        **by_answer.doubts("variance", sigma[0].square()),
+    }
     signals = _from("mean-variance", own)
     if noisy := [answer.dropout for answer in answers if answer.dropout]:
         passes = torch.cat([steps.log_probs for steps in noisy], 1)
@@ -95,7 +98,7 @@ def head_signals(answers: Sequence[Answer], head: VarianceHead) -> Signals:
             members = _ensemble(answers)[1:]
             passes, sigmas = torch.cat([passes, members]), torch.cat([sigmas, sigma.expand(len(members), -1)])
         total = sigmas.square().mean(0) + logit_variance(passes)
-        both = {"probability": head.odds(passes, sigmas, layout), **layout.doubts("variance", total)}
+        both = {"probability": head.odds(passes, sigmas, by_answer), **by_answer.doubts("variance", total)}
         signals |= _from("composed", both)
     return signals
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from calibrant.methods.qa.steps import Layout
+from calibrant.methods.qa.steps import StepsByAnswer
 from calibrant.models.qa.evidence import log_odds
 
 
@@ -20,14 +20,14 @@ def logit_variance(log_probs: Tensor) -> Tensor:
     return (log_probs[..., 0] - log_probs[..., 1:].logsumexp(-1)).var(0, correction=0)
 
 
-def mean_odds(chosen: Tensor, layout: Layout) -> Tensor:
+def mean_odds(chosen: Tensor, by_answer: StepsByAnswer) -> Tensor:
     """From (passes, steps) log probabilities: average p over passes, then log p over steps, as log odds."""
-    return log_odds(layout.mean(chosen.logsumexp(0) - math.log(len(chosen))))
+    return log_odds(by_answer.mean(chosen.logsumexp(0) - math.log(len(chosen))))
 
 
-def spread_signals(log_probs: Tensor, layout: Layout) -> dict[str, Tensor]:
+def spread_signals(log_probs: Tensor, by_answer: StepsByAnswer) -> dict[str, Tensor]:
     return {
-        "probability": mean_odds(log_probs[..., 0], layout),
-        **layout.doubts("information", mutual_information(log_probs)),
-        **layout.doubts("variance", log_probs[..., 0].exp().var(0, correction=0)),
+        "probability": mean_odds(log_probs[..., 0], by_answer),
+        **by_answer.doubts("information", mutual_information(log_probs)),
+        **by_answer.doubts("variance", log_probs[..., 0].exp().var(0, correction=0)),
     }

@@ -10,16 +10,16 @@ from calibrant.models.qa.evidence import Answer
 
 
 @dataclass(frozen=True)
-class Layout:
+class StepsByAnswer:
     """`owner` gives each step's answer, and `lengths` each answer's number of steps."""
 
     owner: Tensor
     lengths: Tensor
 
     @staticmethod
-    def of(answers: Sequence[Answer]) -> "Layout":
+    def of(answers: Sequence[Answer]) -> "StepsByAnswer":
         lengths = torch.tensor([len(answer.candidates) for answer in answers])
-        return Layout(torch.repeat_interleave(lengths), lengths)
+        return StepsByAnswer(torch.repeat_interleave(lengths), lengths)
 
     def mean(self, values: Tensor) -> Tensor:
         return values.new_zeros(len(self.lengths)).index_add(0, self.owner, values) / self.lengths

@@ -19,7 +19,7 @@ from calibrant.core.optimise import minimise
 from calibrant.core.records import Record
 from calibrant.core.ridge import softened, standardiser
 from calibrant.methods.qa.spread import mean_odds
-from calibrant.methods.qa.steps import Layout
+from calibrant.methods.qa.steps import StepsByAnswer
 from calibrant.models.qa.evidence import CANDIDATES, Answer
 
 _DRAWS = 32
@@ -43,10 +43,10 @@ class VarianceHead(Record, tag="qa-variance-head"):
     def sigma(self, states: Tensor) -> Tensor:
         return (states.double() @ self.weights + self.bias).clamp(*_LOG_SIGMA_RANGE).exp()
 
-    def odds(self, log_probs: Tensor, sigma: Tensor, layout: Layout) -> Tensor:
+    def odds(self, log_probs: Tensor, sigma: Tensor, by_answer: StepsByAnswer) -> Tensor:
         """Each answer's log odds under the noise, from (passes, steps, choices) and (passes, steps)."""
         chosen = [noisy_log_prob(*each, self.noise) for each in zip(log_probs, sigma, strict=True)]
-        return mean_odds(torch.stack(chosen), layout)
+        return mean_odds(torch.stack(chosen), by_answer)
 
 
 def fit_variance_head(answers: Sequence[Answer], right: Tensor, seed: int) -> VarianceHead:
@@ -54,7 +54,7 @@ def fit_variance_head(answers: Sequence[Answer], right: Tensor, seed: int) -> Va
 
     a and c absorb the gap between a step's probability and that of being judged right. They are then dropped.
     """
-    layout, targets = Layout.of(answers), softened(right).float()
+    by_answer, targets = StepsByAnswer.of(answers), softened(right).float()
     log_probs = torch.cat([answer.plain.log_probs[0] for answer in answers]).float()
     states = torch.cat([answer.plain.states[0] for answer in answers]).float()
     centre, scale = standardiser(states)
@@ -69,7 +69,7 @@ def fit_variance_head(answers: Sequence[Answer], right: Tensor, seed: int) -> Va
         point = point.detach().requires_grad_()
         weights, (bias, slope, shift) = point[:-3], point[-3:]
         sigma = (states @ weights + bias + _START).clamp(*_LOG_SIGMA_RANGE).exp()
-        odds = mean_odds(noisy_log_prob(log_probs, sigma, noise)[None].double(), layout).float()
+        odds = mean_odds(noisy_log_prob(log_probs, sigma, noise)[None].double(), by_answer).float()
         loss = F.binary_cross_entropy_with_logits(slope.exp() * odds + shift, targets, reduction="sum")
         loss = loss + point.square().sum() / 2
         return loss.item(), torch.autograd.grad(loss, point)[0]

@@ -15,15 +15,16 @@ from torch import nn
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
 from calibrant.core.memory import in_halves
-from calibrant.data.qa_judges import Question
-from calibrant.models import batching, huggingface, weights
+from calibrant.data.questions.judges import Question
 from calibrant.models.cache import TensorCache, digest
-from calibrant.models.dropout import FixedDropout, dropout_on
+from calibrant.models.loading import huggingface, weights
 from calibrant.models.qa.evidence import Answer, Asking, Reader, Steps, Trace, compact, condense
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
 from calibrant.models.qa.noise import inserted_dropout, insertion_sites
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.running import batching
+from calibrant.models.running.dropout import FixedDropout, dropout_on
+from calibrant.models.text.tokenizer import Tokenizer
 
 _MOST_QUESTIONS = 32  # in a batch: generation keeps the logits of every step
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from calibrant.core.records import Record
-from calibrant.data.qa_judges import Question
-from calibrant.models.plain_text import PlainText
+from calibrant.data.questions.judges import Question
+from calibrant.models.text.plain_text import PlainText
 
 CANDIDATES = 8
 IMPOSSIBLE = -60.0  # a log probability that stands in for −∞, so that means and variances stay finite

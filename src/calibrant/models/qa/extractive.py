@@ -15,9 +15,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from calibrant.core.errors import InputError
-from calibrant.data.qa_judges import Question, word_f1, words
-from calibrant.models.families import Family
-from calibrant.models.long_text import shortened
+from calibrant.data.questions.judges import Question, word_f1, words
 from calibrant.models.qa.evidence import (
     Answer,
     Reader,
@@ -30,6 +28,8 @@ from calibrant.models.qa.evidence import (
     rivals,
 )
 from calibrant.models.qa.spans import mask_null, owners, top_spans, window_starts
+from calibrant.models.running.families import Family
+from calibrant.models.text.long_text import shortened
 
 _WINDOWS_AT_ONCE = 32
 _RIVAL_SPANS = 40

@@ -17,10 +17,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from calibrant.core.errors import InputError
-from calibrant.data.qa_judges import Question, holds, words
-from calibrant.models.families import Family
-from calibrant.models.long_text import CHARACTERS_AT_ONCE, token_count
+from calibrant.data.questions.judges import Question, holds, words
 from calibrant.models.qa.evidence import Answer, Reader, Steps, Trace, compact, condense, kept_depths, rivals
+from calibrant.models.running.families import Family
+from calibrant.models.text.long_text import CHARACTERS_AT_ONCE, token_count
 
 _NULL = "unanswerable"
 _BREAK = "\ufdd0"  # never a character of a text, by Unicode's promise

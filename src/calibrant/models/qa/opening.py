@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 from torch import nn
 
 from calibrant.core.errors import InputError
-from calibrant.models import hub, huggingface, weights
+from calibrant.models.loading import hub, huggingface, weights
 from calibrant.models.opening import find_tokenizer, unwrap
 from calibrant.models.qa.answerer import Answerer
 from calibrant.models.qa.evidence import Asking
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.text.tokenizer import Tokenizer
 
 ModelSource: TypeAlias = str | os.PathLike[str] | nn.Module
 

@@ -15,11 +15,11 @@ from calibrant.core.method import FittedMethod
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
 from calibrant.data import Columns, LabelMap, Rows, Table, stream_inputs
-from calibrant.data.labels import LabelColumns
-from calibrant.data.qa import answer_columns, flattened, read_questions
-from calibrant.data.qa_judges import Question, choose_judge
+from calibrant.data.questions.answers import answer_columns, flattened, read_questions
+from calibrant.data.questions.judges import Question, choose_judge
+from calibrant.data.targets.labels import LabelColumns
+from calibrant.models.loading.weights import OWN
 from calibrant.models.qa.evidence import Answered, Asking, log_odds
-from calibrant.models.weights import OWN
 from calibrant.sources.answers.rows import Questions
 from calibrant.sources.base import Cost, Given, Run, Source
 from calibrant.sources.rows import Labels, Opened, Split, open_table

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from calibrant.data.qa_judges import Question
+from calibrant.data.questions.judges import Question
 from calibrant.models.qa.evidence import Answered
 from calibrant.sources.rows import Split
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 from calibrant.core.errors import InputError
 from calibrant.core.prompt import prompt_of
 from calibrant.data import Columns, LabelMap, Rows, Table
-from calibrant.data.labels import LabelColumns
-from calibrant.data.options import find_questions, has_options, option_task, wants_options
+from calibrant.data.questions.multiple_choice import find_questions, has_options, option_task, wants_options
+from calibrant.data.targets.labels import LabelColumns
 from calibrant.models import Model, TextInputs
 from calibrant.models.opening import generates_text
 from calibrant.sources.base import Given

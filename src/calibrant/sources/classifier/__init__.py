@@ -13,12 +13,12 @@ from calibrant.core.encoded import Encoded, Inputs, Runner
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task, TaskKind
 from calibrant.data import Columns, LabelMap, Rows, Table
-from calibrant.data.arrays import labelled_rows
+from calibrant.data.scored.arrays import labelled_rows
 from calibrant.models import Model, TextInputs, open_model
-from calibrant.models.adapter_files import merged_adapter
+from calibrant.models.adapters.files import merged_adapter
 from calibrant.models.ensemble import adapter_warnings, open_ensemble, rows_seen
-from calibrant.models.interior import Interior
-from calibrant.models.provenance import Seen
+from calibrant.models.internals.interior import Interior
+from calibrant.models.loading.provenance import Seen
 from calibrant.sources.base import Cost, Given, Run, Source
 from calibrant.sources.classifier.graph import trace_network
 from calibrant.sources.rows import Arrays, Labels, Opened, Split, check_plain_arrays

@@ -9,9 +9,9 @@ import torch
 from calibrant.core.encoded import Encoded, Inputs
 from calibrant.core.errors import InputError
 from calibrant.models import Model, TextInputs, tensor_rows
-from calibrant.models.batching import Batch, TokenRows
 from calibrant.models.inputs import MASK
-from calibrant.models.network import Network
+from calibrant.models.running.batching import Batch, TokenRows
+from calibrant.models.running.network import Network
 from calibrant.sources.tracing import Tensors, Traced
 
 _NO_LIMIT = 2**31 - 1

@@ -18,8 +18,8 @@ from calibrant.core.errors import InputError
 from calibrant.data import Columns, LabelMap, Rows, Table, read_table, stream_inputs
 from calibrant.data.cells import as_name, fold
 from calibrant.data.features import read_features
-from calibrant.data.labels import LabelColumns
 from calibrant.data.names import is_id_name
+from calibrant.data.targets.labels import LabelColumns
 from calibrant.models import Model, TensorInputs
 from calibrant.sources.base import Cost, Run, Source
 from calibrant.sources.classifier import Classifier

@@ -13,8 +13,8 @@ from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
 from calibrant.core.settings import check_choice
 from calibrant.data import Columns, LabelMap, Rows, ScoreKind, Table
-from calibrant.data.options import wants_options
-from calibrant.data.outputs import choose_outputs
+from calibrant.data.questions.multiple_choice import wants_options
+from calibrant.data.scored.outputs import choose_outputs
 from calibrant.sources.base import Cost, Given, Run, Source
 from calibrant.sources.rows import (
     Arrays,

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from calibrant.models.adapter_posterior import AdapterPosterior
+from calibrant.models.adapters.posterior import AdapterPosterior
 from calibrant.training.loop import Schedule
 from calibrant.training.supervised import Order
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from calibrant.models.adapter_posterior import BlobPosterior
+from calibrant.models.adapters.posterior import BlobPosterior
 from calibrant.training.loop import Schedule
 from calibrant.training.supervised import Order
 from calibrant.training.variants.base import DEFAULT, Variant

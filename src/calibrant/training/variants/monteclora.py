@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from calibrant.models.adapter_posterior import MontecloraPosterior
+from calibrant.models.adapters.posterior import MontecloraPosterior
 from calibrant.training.loop import Schedule
 from calibrant.training.supervised import Order, Penalised
 from calibrant.training.variants.base import DEFAULT, Variant

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from calibrant.models.adapter_posterior import SwagPosterior
+from calibrant.models.adapters.posterior import SwagPosterior
 from calibrant.training.loop import Schedule
 from calibrant.training.supervised import Order
 from calibrant.training.variants.base import DEFAULT, Variant

@@ -13,7 +13,7 @@ from torch import Tensor
 from calibrant.commands.audit_bias.circuits.probe import Probe
 from calibrant.core.errors import InputError
 from calibrant.data.cells import shown
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.text.tokenizer import Tokenizer
 
 METRICS = ("difference", "probability")
 TOP_TOKENS = 10

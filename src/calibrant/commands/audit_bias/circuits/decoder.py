@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from calibrant.commands.audit_bias.circuits.graph import Graph
 from calibrant.core.errors import InputError
-from calibrant.models.weights import private_copy
+from calibrant.models.loading.weights import private_copy
 
 FAMILIES = ("gpt2", "llama", "mistral", "qwen2", "qwen3")
 _BATCH_VALUES = 2**25  # in one tensor of every source's output

@@ -12,7 +12,7 @@ import numpy as np
 
 from calibrant.core.errors import InputError, unknown_name
 from calibrant.data.cells import listed, shown
-from calibrant.data.objects import load_json
+from calibrant.data.formats.objects import load_json
 
 BUILT_IN = ("gender", "nationality")
 CORRUPTIONS = ("nonsense", "word")

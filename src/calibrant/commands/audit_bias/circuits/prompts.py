@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from calibrant.commands.audit_bias.circuits.probe import SLOT, Probe
 from calibrant.core.errors import InputError
 from calibrant.data.cells import shown
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.models.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from calibrant.commands.audit_bias.circuits.prompts import opening_tokens
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data import Columns, public, read_rows, read_table
-from calibrant.data.conll import read_conll
 from calibrant.data.corpus import open_corpus
-from calibrant.models.tokenizer import Tokenizer
+from calibrant.data.formats.conll import read_conll
+from calibrant.models.text.tokenizer import Tokenizer
 
 PUBLIC = {"perplexity": public.WIKITEXT, "cola": public.COLA, "ner": public.WNUT}
 FLAGS = {"perplexity": "--corpus", "cola": "--cola", "ner": "--ner"}

@@ -13,7 +13,7 @@ from calibrant.commands.audit_bias.circuits.decoder import Decoder, PassHooks
 from calibrant.commands.audit_bias.circuits.effects import RESAMPLES
 from calibrant.commands.audit_bias.circuits.side_effect_samples import FOLDS, Sample
 from calibrant.data import assign_folds, group_ids
-from calibrant.data.conll import entities
+from calibrant.data.formats.conll import entities
 from calibrant.metrics.bootstrap import SHARE, Bootstrap, Statistic, as_array, ratio
 
 _SHRINKAGE = 0.5

@@ -1,0 +1,1 @@
+"""Questions, with their options or their reference answers."""

@@ -1,0 +1,1 @@
+"""Rows that come with a model's scores, in a file or in arrays."""

@@ -1,0 +1,1 @@
+"""LoRA and VeRA adapters: their files, their layers, and the posteriors trained with them."""

@@ -1,0 +1,1 @@
+"""Find a model's head and depths, and reach its layers."""

@@ -1,0 +1,1 @@
+"""Run a network on batches of rows, in threads or processes, with or without dropout."""

@@ -1,0 +1,1 @@
+"""From texts and prompts to token ids."""
