@@ -76,11 +76,10 @@ def check(request: Request, *, needs_test: bool) -> Checked:
     pool = splits.pop("unlabelled", None)
     needs = {"test": needs_test, "holdout": request.targets.needs_holdout, "train": source.learns}
     parts = partition(source.task, splits, roles, source.seen(), [n for n in needs if needs[n]], request.seed)
-    notes, warnings = source.remarks()
     if "train" not in parts.parts and source.runner is not None:
-        notes.insert(0, "No train split was given, so posteriors, probes and banks are cross-fitted on val.")
-    parts.notes.extend(notes)
-    parts.warnings.extend(warnings)
+        parts.notes.append(
+            "No train split was given, so posteriors, probes and banks are cross-fitted on val."
+        )
     if pool is None:
         return Checked(request, source, splits, parts)
     inputs, warnings = usable_unlabelled(pool, parts, splits)
@@ -92,22 +91,27 @@ def encode(checked: Checked, progress: Progress) -> Setup:
     start, source, request = time.perf_counter(), checked.source, checked.request
     warnings = [text for split in checked.splits.values() for text in split.rows.warnings]
     warnings += checked.partition.warnings
-    parts, costs = dict[str, Encoded](), {}
+    parts, costs, doubted = dict[str, Encoded](), {}, False
     for name in dict.fromkeys(["val", *checked.splits]):  # val first, since it can show a misreading
         split = checked.splits[name]
         whole, costs[name] = source.encode(split, Run(progress=progress, processes=request.processes))
         if not source.learns:
             if name == "val" and request.reading.task is None:
                 check_not_soft_labels(source.task, split, whole.logits)
-            warnings += check_reading(
-                source.task, split, whole.logits, may_have_shifted=name not in FIXED_ROLES
+            # A model that val leaves in doubt is no yardstick for the other splits' labels.
+            found = check_reading(
+                source.task, split, whole.logits, may_have_shifted=name not in FIXED_ROLES, doubted=doubted
             )
+            warnings, doubted = warnings + found, doubted or (name == "val" and bool(found))
         warnings += source.truncation_warning(name, costs[name].truncated)
         parts |= {key: part.of(whole) for key, part in checked.partition.parts.items() if part.split == name}
     parts = {name: parts[name] for name in checked.partition.parts}
     if source.learns:
         source = source.learn(parts["train"], request.seed)
         parts = {name: source.finish(rows) for name, rows in parts.items()}
+    notes, doubts = source.remarks()
+    checked.partition.notes.extend(notes)
+    warnings += doubts
     likelihood, train, val = likelihood_of(source.task), parts.get("train"), parts["val"]
     assert val.groups is not None
     problem = Problem(

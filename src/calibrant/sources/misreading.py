@@ -25,7 +25,9 @@ Order = tuple[np.ndarray, str, float]
 """The output that each label fits, the figures that show it, and how far the fit is from chance to perfect."""
 
 
-def check_reading(task: Task, split: Split, logits: Tensor, *, may_have_shifted: bool = False) -> list[str]:
+def check_reading(
+    task: Task, split: Split, logits: Tensor, *, may_have_shifted: bool = False, doubted: bool = False
+) -> list[str]:
     """Raise if the labels fit the task's `logits` far better in another order.
 
     Rows that may have shifted can truly turn a model round, so if their labels are names they get a warning.
@@ -53,7 +55,7 @@ def check_reading(task: Task, split: Split, logits: Tensor, *, may_have_shifted:
         f"The labels of {split.name} seem to be in another order than the model's outputs: {figures}, "
         f"where the label {pairs}{', and so on' if len(moved) > 3 else ''}."
     )
-    if may_be_untrained or (may_have_shifted and named):
+    if doubted or may_be_untrained or (may_have_shifted and named):
         return [finding]
     if split.name != "val":
         how = (

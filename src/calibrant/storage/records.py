@@ -80,13 +80,17 @@ def read_record(folder: Path) -> Record:
             raise _damaged(file, "it is missing")
         if hashlib.sha256(data := file.read_bytes()).hexdigest() != index["tensors_sha256"]:
             raise _damaged(file, "it does not match its checksum")
-        for module in (*_RECORD_MODULES, *(entry.module for entry in ENTRIES.values())):
-            importlib.import_module(module)
+        define_records()
         return _decode(migrate(index["record"], index["format"], FORMAT), load(data), folder)
     except InputError:
         raise
     except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise _damaged(folder / INDEX, f"{type(error).__name__}: {error}") from error
+
+
+def define_records() -> None:
+    for module in (*_RECORD_MODULES, *(entry.module for entry in ENTRIES.values())):
+        importlib.import_module(module)
 
 
 def _tensor_file(digest: str) -> str:

@@ -11,7 +11,6 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 import calibrant
 from calibrant.commands.fuse import advice as fuse_advice
-from calibrant.commands.fuse import run as fuse
 from calibrant.methods.fusion import budget, tuning
 from calibrant.models import TextInputs
 from calibrant.models.embedding import open_embedder
@@ -193,13 +192,13 @@ def test_a_text_model_supplies_the_features_and_travels_with_the_predictor(kind,
 def test_rows_that_the_model_was_trained_on_are_not_scored(monkeypatch, tmp_path):
     test, given = reviews(20, 2), {"gold": reviews(15, 0), "cheap": reviews(25, 1)}
     seen = Seen(hashes_of(TextInputs(test.text[:6].tolist()).ids(), None))
-    monkeypatch.setattr(fuse, "read_seen", lambda source: seen)
+    monkeypatch.setattr("calibrant.sources.classifier.rows_seen", lambda models: seen)
     result = calibrant.fuse(tiny_classifier(tmp_path / "model"), **given, test=test)
     rest = test[~test.text.isin(test.text[:6])]
     again = calibrant.evaluate(result.best, rest).results["methods"][NAMES[0]]["metrics"]["test"]
     assert result.table.nll[NAMES[0]] == pytest.approx(again["nll"]["value"], abs=1e-5)
-    assert any(f"scores: {20 - len(rest)} test rows" in warning for warning in result.warnings)
-    with pytest.raises(calibrant.InputError, match="trained on every test row"):
+    assert any(f"test: {20 - len(rest)} of its rows" in warning for warning in result.warnings)
+    with pytest.raises(calibrant.InputError, match="trained on every row of test"):
         calibrant.fuse(tmp_path / "model", **given, test=test[:6])
 
 

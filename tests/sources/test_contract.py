@@ -1,0 +1,76 @@
+"""What holds for the predictor of every kind of model."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import calibrant
+from calibrant.core.records import RECORD_TYPES
+from calibrant.sources.base import Source
+from calibrant.storage.records import define_records
+from tests.sources.cases import CASES
+
+
+@pytest.fixture(scope="module", params=CASES)
+def job(request, tmp_path_factory):
+    found = CASES[request.param](tmp_path_factory.mktemp("model"))
+    assert found.result.best.source.tag == request.param
+    return found
+
+
+@pytest.fixture(scope="module")
+def loaded(job, tmp_path_factory):
+    job.result.best.save(folder := tmp_path_factory.mktemp("saved"), include_model=not job.load)
+    return calibrant.load(folder, **job.load)
+
+
+def test_every_source_has_a_case():
+    define_records()
+    assert {tag for tag, kind in RECORD_TYPES.items() if issubclass(kind, Source)} == set(CASES)
+
+
+def test_a_loaded_predictor_gives_the_reported_predictions(job, loaded):
+    reported = job.result.predictions(job.result.selected).drop(
+        columns=["question", "correct"], errors="ignore"
+    )
+    predicted = loaded.predict(job.test)
+    pd.testing.assert_frame_equal(predicted[job.test.columns], job.test, check_dtype=False)
+    pd.testing.assert_frame_equal(predicted[reported.columns], reported, atol=1e-3, check_index_type=False)
+
+
+def test_a_row_does_not_depend_on_the_others_or_on_its_label(job, loaded):
+    whole, alone = loaded.predict(job.test), loaded.predict(job.test.drop(columns=job.label)[7:8])
+    pd.testing.assert_frame_equal(whole[alone.columns][7:8], alone, atol=1e-3)
+
+
+def test_no_rows_give_the_same_columns(job, loaded):
+    assert list(loaded.predict(job.test[:0])) == list(loaded.predict(job.test[:2]))
+
+
+def test_evaluate_gives_the_reported_figures_and_needs_no_labels(job, loaded):
+    reported = job.result.results["methods"][job.result.selected]["metrics"]["test"]
+    found = calibrant.evaluate(loaded, job.test).results["methods"][loaded.method]["metrics"]["test"]
+    for key in ("nll", "accuracy"):
+        assert found[key]["value"] == pytest.approx(reported[key]["value"], abs=1e-3)
+    blind = calibrant.evaluate(loaded, job.test.drop(columns=job.label))
+    assert "accuracy is unknown" in blind.verdict and blind.results["drift"]["rows"] == len(job.test)
+
+
+def test_audit_errors_takes_some_of_the_labels(job, loaded):
+    known = np.arange(len(job.test)) % 3 > 0
+    audited = calibrant.audit_errors(
+        loaded, job.test.assign(**{job.label: job.test[job.label].where(known)})
+    ).results
+    scored = calibrant.evaluate(loaded, job.test[known]).results["methods"][loaded.method]["metrics"]["test"]
+    assert audited["labelled"] == known.sum()
+    assert audited["naive"]["accuracy"]["value"] == pytest.approx(scored["accuracy"]["value"])
+
+
+def test_it_has_a_graph_or_says_why_not(job, loaded, tmp_path):
+    pytest.importorskip("onnxruntime")
+    if not job.exports:
+        with pytest.raises(calibrant.InputError, match="has no graph"):
+            calibrant.export(loaded, onnx=tmp_path / "graph.onnx")
+    elif loaded.source.tag != "classifier-source":  # tests/serving has those.
+        calibrant.export(loaded, onnx=tmp_path / "graph.onnx")  # It checks the graph against the predictor.
+        assert (tmp_path / "graph.onnx").stat().st_size
