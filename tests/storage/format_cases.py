@@ -1,6 +1,6 @@
-"""The cases behind fixtures/: between them they hold every kind of record that a predictor can.
+"""The cases behind fixtures/format-1.
 
-`python -m tests.storage.format_cases` writes the ones that are missing. Never rewrite a released fixture.
+Commit 789299e wrote them. Never rewrite a released fixture.
 """
 
 from pathlib import Path
@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 import calibrant
-from calibrant.storage.records import FORMAT
 
 FIXTURES = Path(__file__).parent / "fixtures"
 WIDTHS = {"binary": 2, "multiclass": 3, "multilabel": 2, "regression": 1}
@@ -65,17 +64,3 @@ def rows(task, count, seed):
 
 def members(name):
     return [network(CASES[name][0], 1)] if name == "deep-ensemble" else None
-
-
-if __name__ == "__main__":
-    for name, (task, method, options) in CASES.items():
-        if not (folder := FIXTURES / f"format-{FORMAT}" / name).exists():
-            splits = {
-                "train": rows(task, 24, 1),
-                "val": rows(task, 160 if "min_accuracy" in options else 44, 2),
-            }
-            predictor = calibrant.fit(network(task), method, member=members(name), **splits, **options)
-            predictor.save(folder)
-            predictor.predict(rows(task, 5, 3)[0]).to_json(
-                folder / "expected.json", orient="records", double_precision=8
-            )

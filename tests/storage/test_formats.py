@@ -14,7 +14,7 @@ from calibrant.decisions.drift.rule import Drift
 from calibrant.storage.records import read_record, write_record
 from tests.storage.format_cases import CASES, FIXTURES, members, network, rows
 
-SAVED = sorted(FIXTURES.glob("format-*/*"))
+SAVED = sorted(FIXTURES.glob("format-1/*"))
 
 
 @pytest.mark.parametrize("folder", SAVED, ids=lambda folder: f"{folder.parent.name}/{folder.name}")

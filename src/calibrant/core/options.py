@@ -6,12 +6,10 @@ Nothing here or in a group of options imports torch or pandas, so that `--help` 
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
+from calibrant.core.columns import Columns
 from calibrant.core.settings import check_count
-
-if TYPE_CHECKING:
-    from calibrant.data import Columns
 
 PathLike = str | os.PathLike[str]
 Names = str | Sequence[str]
@@ -95,9 +93,7 @@ class Reading(Options):
     )
 
     @property
-    def columns(self) -> "Columns":
-        from calibrant.data import Columns
-
+    def columns(self) -> Columns:
         named = self.text_column, self.text_pair_column, self.label_column, self.group_column
         return Columns(*named, scores=as_names(self.score_columns))
 

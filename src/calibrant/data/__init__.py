@@ -1,6 +1,6 @@
 """Tables, labels and splits, with NumPy and pandas alone."""
 
-from calibrant.data.columns import Columns
+from calibrant.core.columns import Columns
 from calibrant.data.formats.writing import check_writable_format, table_writer
 from calibrant.data.reading import TableLike, read_table, stream_inputs, stream_table
 from calibrant.data.rows import Rows, read_rows

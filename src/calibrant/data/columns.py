@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
-from calibrant.core.records import Record
 from calibrant.data.cells import (
     as_number,
     as_text,
@@ -32,29 +32,6 @@ from calibrant.data.names import (
 )
 from calibrant.data.table import Table
 from calibrant.data.targets.vocabulary import TRUTH, Vocabulary
-
-
-@dataclass(frozen=True)
-class Columns(Record, tag="columns"):
-    """Column names. Those of a file without a header are "1", "2" and so on.
-
-    The rest records how val was read, so that other files are read alike. `first_label` is where its labels
-    counted from, if they were indices. `unit_share` is the share of its rows of logits that lay between 0 and 1.
-    """
-
-    text: str | None = None
-    text_pair: str | None = None
-    label: str | None = None
-    group: str | None = None
-    scores: tuple[str, ...] = ()
-    first_label: int | None = field(default=None, compare=False)
-    unit_share: float | None = field(default=None, compare=False)
-
-    def __post_init__(self) -> None:
-        for role in ("text", "text_pair", "label", "group"):  # A numbered column may be named by an int.
-            if (name := getattr(self, role)) is not None:
-                object.__setattr__(self, role, str(name))
-        object.__setattr__(self, "scores", tuple(map(str, self.scores)))
 
 
 def named_columns(table: Table, columns: Columns) -> Columns:

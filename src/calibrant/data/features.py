@@ -5,18 +5,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data.cells import Where, as_name, as_number, as_text, fold, listed, read_numbers
-from calibrant.data.columns import (
-    Columns,
-    as_flag,
-    free_columns,
-    is_flags,
-    is_numeric,
-    is_whole,
-    named_columns,
-)
+from calibrant.data.columns import as_flag, free_columns, is_flags, is_numeric, is_whole, named_columns
 from calibrant.data.names import LABEL_NAMES, is_id_name, is_label_name
 from calibrant.data.rows import Rows
 from calibrant.data.table import Table

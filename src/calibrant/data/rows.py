@@ -6,17 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data.cells import as_name, as_text, counted, is_blank, is_list, listed, shown
-from calibrant.data.columns import (
-    Columns,
-    columns_named_for,
-    find_text_columns,
-    free_columns,
-    is_flags,
-    named_columns,
-)
+from calibrant.data.columns import columns_named_for, find_text_columns, free_columns, is_flags, named_columns
 from calibrant.data.formats import limits
 from calibrant.data.questions.multiple_choice import find_questions, prompts, read_answers
 from calibrant.data.scored.copies import ScoredRows

@@ -19,7 +19,7 @@ from calibrant.sources.rows import Split
 
 _LOG_LEVEL = math.log(1e-4)
 _HIGH = 0.4  # of the way from chance to no mistakes
-_BEYOND_LUCK = 0.6
+_BEYOND_LUCK = 0.7
 
 Order = tuple[np.ndarray, str, float]
 """The output that each label fits, the figures that show it, and how far the fit is from chance to perfect."""

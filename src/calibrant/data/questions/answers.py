@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.data.cells import as_name, as_text, fold, is_blank, is_list, mended, shown
-from calibrant.data.columns import Columns
 from calibrant.data.questions.judges import Question
 from calibrant.data.rows import Rows
 from calibrant.data.table import Table

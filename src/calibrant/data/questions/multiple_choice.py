@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.core.prompt import prompt_of
 from calibrant.core.task import MULTIPLE_CHOICE, Task, names_task
 from calibrant.data.cells import as_text, counted, fold, is_blank, is_list, listed, mended, share, shown
-from calibrant.data.columns import Columns, as_flag, named_columns
+from calibrant.data.columns import as_flag, named_columns
 from calibrant.data.table import Table
 from calibrant.data.targets.vocabulary import as_index
 

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task, TaskKind
 from calibrant.data.cells import as_text, counted, is_list, looks_numeric
-from calibrant.data.columns import Columns, as_flag
+from calibrant.data.columns import as_flag
 from calibrant.data.rows import Rows
 from calibrant.data.scored.copies import ScoredRows
 from calibrant.data.scored.scores import ScoreKind, check_logits, to_logits, unit_share

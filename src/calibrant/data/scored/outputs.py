@@ -7,18 +7,11 @@ from functools import cached_property
 
 import numpy as np
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.data.cells import as_number, as_text, fold, listed, share
-from calibrant.data.columns import (
-    Columns,
-    as_flag,
-    free_columns,
-    is_counter,
-    is_numeric,
-    is_whole,
-    named_columns,
-)
+from calibrant.data.columns import as_flag, free_columns, is_counter, is_numeric, is_whole, named_columns
 from calibrant.data.names import (
     LABEL_NAMES,
     PREDICTION_WORDS,

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task, TaskKind
 from calibrant.data.cells import as_number, as_text, fold, is_blank, is_list, listed, looks_numeric, share
 from calibrant.data.columns import (
-    Columns,
     as_flag,
     find_value_column,
     free_columns,

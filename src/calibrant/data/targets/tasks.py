@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from calibrant.core.columns import Columns
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task, TaskKind
 from calibrant.data.cells import (
@@ -16,7 +17,7 @@ from calibrant.data.cells import (
     share,
     shown,
 )
-from calibrant.data.columns import Columns, as_flag, columns_named_for, free_columns, is_flags, named_columns
+from calibrant.data.columns import as_flag, columns_named_for, free_columns, is_flags, named_columns
 from calibrant.data.names import LABEL_NAMES, TRUE_WORDS, is_label_name, words
 from calibrant.data.table import Table
 from calibrant.data.targets.labels import (

@@ -38,10 +38,15 @@ def _expected(function: Callable[[Tensor], Tensor], mean: Tensor, variance: Tens
     return torch.where(variance <= 1, narrow, density @ function(_GRID) * _STEP) / math.sqrt(2 * math.pi)
 
 
+def _ndtr(x: Tensor) -> Tensor:
+    """Φ. ONNX Runtime has it only in float32."""
+    return torch.special.ndtr(x.float() if torch.compiler.is_exporting() else x).to(x.dtype)
+
+
 def expected_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
     """E sigmoid(f): E Φ(f/2), which has a closed form, and the small remainder by quadrature."""
-    remainder = _expected(lambda f: f.sigmoid() - torch.special.ndtr(f / 2), mean, variance)
-    return (torch.special.ndtr(mean / (4 + variance).sqrt()) + remainder).clamp(0, 1)
+    remainder = _expected(lambda f: f.sigmoid() - _ndtr(f / 2), mean, variance)
+    return (_ndtr(mean / (4 + variance).sqrt()) + remainder).clamp(0, 1)
 
 
 def _entropy(probs: Tensor) -> Tensor:
