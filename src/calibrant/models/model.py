@@ -24,6 +24,7 @@ from calibrant.models.internals.anatomy import FEATURES, LAYER, LOGITS, VARIANCE
 from calibrant.models.internals.depths import Tap
 from calibrant.models.internals.interior import Interior
 from calibrant.models.loading import huggingface, trained_task, weights
+from calibrant.models.loading.quiet import quiet
 from calibrant.models.running.batching import Batch
 from calibrant.models.running.dropout import dropout_on
 from calibrant.models.running.network import Network
@@ -296,7 +297,7 @@ class Model:
                 f"{self.name} is a plain PyTorch module, whose code cannot be saved with a predictor. Save "
                 "without the model, and pass the module as model= to load."
             )
-        with self._lock, huggingface.quiet():
+        with self._lock, quiet():
             self._check_unchanged()
             huggingface.save_weights(self.adapter.base() if self.adapter else self._original, folder)
             if self._network.tokenizer is not None:

@@ -10,7 +10,7 @@ from transformers import TextClassificationPipeline
 from calibrant.core.errors import InputError
 from calibrant.core.options import PathLike, Reopening
 from calibrant.models import TextInputs
-from calibrant.models.loading import huggingface
+from calibrant.models.loading.quiet import quiet
 from calibrant.serving.predictor import Predictor, open_predictor
 
 _ROWS_AT_ONCE = 256
@@ -29,7 +29,7 @@ def pipeline(predictor: PathLike | Predictor) -> TextClassificationPipeline:
         raise InputError(
             "Only the predictor of a text classifier can be a pipeline. Use its predict instead."
         )
-    with model.interior(TextInputs(["A short text."])) as inside, huggingface.quiet():
+    with model.interior(TextInputs(["A short text."])) as inside, quiet():
         if not inside.network.pretrained or inside.network.tokenizer is None:
             raise InputError(
                 f"{model.name} is not a Transformers model with a tokenizer. Use predict instead."

@@ -15,6 +15,7 @@ from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
 from calibrant.models.internals.head import watching
 from calibrant.models.loading import huggingface
+from calibrant.models.loading.quiet import quiet
 from calibrant.models.running.batching import CPU_TOKENS, TokenRows
 from calibrant.models.running.families import Family
 
@@ -177,7 +178,7 @@ class Learner:
                 output.bias.mul_(spread).add_(centre)
         for name, value in self._own.items():
             setattr(self._config, name, value)
-        with huggingface.quiet(), warnings.catch_warnings():
+        with quiet(), warnings.catch_warnings():
             # Flan-T5's never were, though its config says so.
             warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
             if self.adapted is not None:

@@ -13,7 +13,7 @@ from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
 from calibrant.data.corpus import Corpus
 from calibrant.data.questions.hellaswag import Item
-from calibrant.models.loading import huggingface
+from calibrant.models.loading.quiet import quiet
 from calibrant.training.hellaswag import count_right
 from calibrant.training.language import NextToken, Windows
 from calibrant.training.loop import Schedule, train
@@ -49,7 +49,7 @@ def pretrain_model(
     settings |= {"corpus_text_or_tokenizer_hash": shards.digest, "seed": seed}
     if run := machine.processes.on_main(lambda: finished_run(folder, settings)):
         return run
-    with seeded(torch.device("cpu"), seed, "weights"), huggingface.quiet():
+    with seeded(torch.device("cpu"), seed, "weights"), quiet():
         model = transformers.GPT2LMHeadModel(_config(preset, len(shards.counts), tokenizer.eos_token_id))
 
     def extra_scores() -> dict[str, float]:
@@ -81,7 +81,7 @@ def pretrain_model(
     def save(staging: Path) -> None:
         model.config.update(dict.fromkeys(_DROPOUTS, 0.1))  # GPT-2's rate, for fine-tuning and MC dropout
         tokenizer.model_max_length = preset.context
-        with huggingface.quiet():
+        with quiet():
             model.save_pretrained(staging)
             tokenizer.save_pretrained(staging)
 

@@ -19,7 +19,8 @@ from calibrant.core.cache import TOKENS, cache_folder, grown, mark_used
 from calibrant.core.encoded import Progress, no_progress
 from calibrant.core.errors import InputError
 from calibrant.data.corpus import Corpus
-from calibrant.models.loading import huggingface
+from calibrant.models.loading import hub
+from calibrant.models.loading.quiet import quiet
 from calibrant.models.loading.writing import as_os_error
 from calibrant.models.text.tokenizer import Tokenizer
 from calibrant.training.backbones import open_tokenizer
@@ -100,7 +101,7 @@ def tokenise_corpus(
 
 
 def _load_tokenizer(name: str) -> Tokenizer:
-    found = open_tokenizer(huggingface.locate(name))
+    found = open_tokenizer(hub.locate(name))
     if found.inner.eos_token_id is None:
         raise InputError(
             f"The tokenizer {name} has no end-of-text token to part documents. Choose one like GPT-2's."
@@ -117,7 +118,7 @@ def _learn_tokenizer(corpus: Corpus, size: int) -> Tokenizer:
         texts.append(text.encode("utf-8", "replace").decode())
         if (characters := characters + len(text)) >= _LEARNING_CHARACTERS:
             break
-    with huggingface.quiet():
+    with quiet():
         blank = transformers.GPT2Tokenizer()
         options = {"initial_alphabet": ByteLevel.alphabet(), "show_progress": False}
         return Tokenizer(blank.train_new_from_iterator(texts, size, **options))

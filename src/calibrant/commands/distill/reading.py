@@ -21,7 +21,7 @@ from calibrant.data.cells import counted
 from calibrant.engine.parts import Part, Partition, partition
 from calibrant.models import TextInputs
 from calibrant.models.ensemble import rows_seen
-from calibrant.models.loading import huggingface
+from calibrant.models.loading import hub
 from calibrant.models.loading.provenance import Seen, hashes_of, read_seen, records_folder
 from calibrant.sources.classifier import Classifier
 from calibrant.sources.rows import Split, open_rows
@@ -82,7 +82,7 @@ def check_distill(request: DistillRequest) -> School:
     records_folder()
     declared = None if request.task is None else parse_task_kind(request.task)
     names = None if request.labels is None else read_label_names(request.labels)
-    source = huggingface.locate(request.student)
+    source = hub.locate(request.student)
     tables = _open_tables(request)
     teachers = open_teachers(request.teachers, request.loading, recipe.max_length)
     task, teachers, warnings = agree_on_task(teachers, request.columns, tables["val"], names, declared)

@@ -12,7 +12,7 @@ from calibrant.core.results import Results, header, strict
 from calibrant.core.settings import check_count
 from calibrant.data.questions.hellaswag import read_hellaswag
 from calibrant.engine.results import Result
-from calibrant.models.loading import huggingface
+from calibrant.models.loading import hub
 from calibrant.models.text.multiple_choice import is_language_model
 from calibrant.training.backbones import load_causal, open_tokenizer
 from calibrant.training.hellaswag import count_right, describe_accuracy, sample_items
@@ -32,7 +32,7 @@ def run_hellaswag(
     check_count("items", items, optional=True)
     if not isinstance(model, str | os.PathLike):
         raise InputError(f"The model is a {type(model).__name__}. Give a Hugging Face name or a folder.")
-    source = huggingface.locate(model if isinstance(model, str) else Path(model), revision=loading.revision)
+    source = hub.locate(model if isinstance(model, str) else Path(model), revision=loading.revision)
     chosen = sample_items(read_hellaswag(data), items, seed)
     tokenizer = open_tokenizer(source, trust_remote_code=trust_remote_code)
     module = load_causal(source, trust_remote_code=trust_remote_code).to(machine.device)

@@ -25,7 +25,7 @@ from calibrant.engine.results import Result
 from calibrant.engine.running import run_and_save
 from calibrant.engine.training.runs import MODEL_FILES, describe_run
 from calibrant.models import TextInputs
-from calibrant.models.loading import huggingface
+from calibrant.models.loading import hub
 from calibrant.models.loading.provenance import (
     MEMBERS,
     Seen,
@@ -61,7 +61,7 @@ def read_training_data(
         )
     declared = None if reading.task is None or wants_options(reading.task) else parse_task_kind(reading.task)
     names = None if reading.labels is None else read_label_names(reading.labels)
-    source = huggingface.locate(model, revision=loading.revision)
+    source = hub.locate(model, revision=loading.revision)
     train_table, val_table = read_table(train_rows, "train"), read_table(val_rows, "val")
     if _is_multiple_choice(source, train_table, reading, loading, head, out):
         task = option_task([train_table, val_table], reading.columns, names)

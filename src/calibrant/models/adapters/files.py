@@ -20,6 +20,7 @@ from calibrant.core.errors import InputError
 from calibrant.models.adapters.adapter import CONFIG, KINDS, PREFIX, WEIGHTS, Adapter, is_tuner, kind_of
 from calibrant.models.adapters.posterior import POSTERIOR_FILE
 from calibrant.models.loading import hub, huggingface, trained_task, weights
+from calibrant.models.loading.quiet import quiet
 
 SUBFOLDER = "adapter"
 _RUN = "training.json"
@@ -126,7 +127,7 @@ class AdapterFiles:
         config.num_labels = _UNLIKELY_SIZE
         build = getattr(transformers, huggingface.classifier_loader(config)).from_config
         try:
-            with huggingface.quiet(), torch.device("meta"):
+            with quiet(), torch.device("meta"):
                 empty = build(config, trust_remote_code=trust_remote_code)
         except ValueError:  # The family has no classifier.
             return None
@@ -185,7 +186,7 @@ class AdapterFiles:
             if key in self.shapes:
                 parameter.data = parameter.data.clone()
         try:
-            with torch.random.fork_rng([]), huggingface.quiet(), warnings.catch_warnings(action="ignore"):
+            with torch.random.fork_rng([]), quiet(), warnings.catch_warnings(action="ignore"):
                 torch.default_generator.manual_seed(0)  # Fast PiSSA changes the base by a randomised SVD.
                 self._fit_vocabulary(module)
                 config = peft.PeftConfig.from_pretrained(str(self.folder))

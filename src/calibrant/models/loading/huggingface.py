@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from calibrant.core.errors import InputError
 from calibrant.core.memory import is_out_of_memory
 from calibrant.models.loading import hub, weights
-from calibrant.models.loading.hub import locate as locate
-from calibrant.models.loading.quiet import quiet as quiet
+from calibrant.models.loading.quiet import quiet
 from calibrant.models.loading.writing import as_os_error, open_up_weights
 
 _TOKENIZER_FILES = (

@@ -18,6 +18,7 @@ from calibrant.core.memory import in_halves
 from calibrant.data.questions.judges import Question
 from calibrant.models.cache import TensorCache, digest
 from calibrant.models.loading import huggingface, weights
+from calibrant.models.loading.quiet import quiet
 from calibrant.models.qa.evidence import Answer, Asking, Reader, Steps, Trace, compact, condense
 from calibrant.models.qa.extractive import ExtractiveReader
 from calibrant.models.qa.generative import GenerativeReader
@@ -189,7 +190,7 @@ class Answerer:
 
     def save(self, folder: Path) -> None:
         """Write safetensors weights, the config and the tokenizer, for `open_answerer` to read back."""
-        with self._running(), huggingface.quiet():
+        with self._running(), quiet():
             huggingface.save_weights(self._original, folder)
             self._tokenizer.save(folder)
 

@@ -14,7 +14,7 @@ from calibrant.core.errors import InputError
 from calibrant.core.likelihood import ABSENT
 from calibrant.core.prompt import CUE, options_part
 from calibrant.models.inputs import TextInputs
-from calibrant.models.loading import huggingface
+from calibrant.models.loading import hub, huggingface
 from calibrant.models.text.long_text import shortened
 from calibrant.models.text.plain_text import PlainText
 from calibrant.models.text.tokenizer import Tokenizer
@@ -27,7 +27,7 @@ def is_language_model(model: Any, *, trust_remote_code: bool = False) -> bool:
     """Whether a module, a folder or a hub name holds a model that generates text."""
     if not isinstance(model, str | os.PathLike):
         return hasattr(model, "can_generate") and model.can_generate()
-    source = huggingface.locate(model if isinstance(model, str) else Path(model))
+    source = hub.locate(model if isinstance(model, str) else Path(model))
     config = huggingface.load_config(source, trust_remote_code=trust_remote_code)
     return any(name.endswith(_GENERATORS) for name in config.architectures or ())
 
