@@ -1,6 +1,6 @@
 """Which columns of a table play which part."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from calibrant.core.records import Record
 
