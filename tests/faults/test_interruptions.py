@@ -123,7 +123,7 @@ def test_included_weights_are_written_like_any_other_file(tmp_path):
 
 @pytest.mark.parametrize("fault", ["kill", "full disk"])
 def test_an_interrupted_comparison_never_leaves_a_report_of_another_predictor(fault, tmp_path, monkeypatch):
-    def render(results):
+    def render(page, results):
         return dict.fromkeys(("report.html", "figures/gain.svg"), results["selected"].encode())
 
     monkeypatch.setattr("calibrant.report.render", render)

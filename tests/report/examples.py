@@ -1,6 +1,14 @@
 """Made-up results, in the shape that `compare` and `evaluate` write."""
 
 import random
+from functools import partial
+
+from calibrant import report
+from calibrant.scoring import page
+
+render, summary, table, notebook_html = (
+    partial(view, page) for view in (report.render, report.summary, report.table, report.notebook_html)
+)
 
 SCALINGS = ("map", "temperature", "platt", "beta", "quadratic", "vector", "matrix", "dirichlet")
 POSTERIORS = ("laplace", "sghmc", "sgld", "swag", "variational", "head-ensemble", "bootstrap", "mc-dropout")

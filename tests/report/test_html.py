@@ -8,10 +8,9 @@ import matplotlib as mpl
 import numpy as np
 import pytest
 
-from calibrant.report import notebook_html, render
 from calibrant.report.figures import figure_name
 from calibrant.report.method_plots import join_sparse_bins
-from tests.report.examples import comparison, evaluation, without
+from tests.report.examples import comparison, evaluation, notebook_html, render, without
 
 AWKWARD = '_<b id="x">$\\frac{$ & 日本 [red]\x1b\x00</b>'
 AS_SHOWN = AWKWARD.replace("\x1b\x00", "\\x1b\\x00")
@@ -177,7 +176,7 @@ def test_the_callers_matplotlib_settings_neither_matter_nor_change():
 
 def test_rendering_imports_neither_torch_nor_pyplot(pytestconfig):
     code = (
-        "import sys; from calibrant.report import render; from tests.report.examples import evaluation;"
+        "import sys; from tests.report.examples import evaluation, render;"
         "render(evaluation()); print(sorted({'torch', 'matplotlib.pyplot'} & set(sys.modules)))"
     )
     run = subprocess.run(

@@ -3,9 +3,8 @@ import io
 import pytest
 from rich.console import Console
 
-from calibrant.report import render, summary, table
 from calibrant.report.formats import direction, number, percent, printable, shorten
-from tests.report.examples import METHODS, comparison, evaluation
+from tests.report.examples import METHODS, comparison, evaluation, render, summary, table
 
 
 def printed(results):

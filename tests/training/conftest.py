@@ -29,7 +29,7 @@ def corpus(tmp_path_factory):
 @pytest.fixture
 def no_figures(monkeypatch):
     """Drawing takes longer than training a tiny model."""
-    monkeypatch.setattr(report, "render", lambda results: {"report.html": b""})
+    monkeypatch.setattr(report, "render", lambda *_: {"report.html": b""})
 
 
 class Killed(BaseException):

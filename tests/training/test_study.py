@@ -11,6 +11,7 @@ from rich.console import Console
 
 import calibrant
 from calibrant import InputError, report
+from calibrant.commands.study_emotions import page
 from calibrant.commands.study_emotions import run as study
 from calibrant.data import public
 from calibrant.models import Model
@@ -52,7 +53,7 @@ def test_the_study_runs_from_a_backbone_and_repeats_no_pass(
     assert "As published" in (tmp_path / "out/report.html").read_text(encoding="utf-8")
     assert {"study-methods.svg", "study-shift.svg"} <= {p.name for p in (tmp_path / "out/figures").iterdir()}
 
-    Console(width=80).print(report.summary(results))
+    Console(width=80).print(report.summary(page, results))
     assert "47.77×" in capsys.readouterr().out and result.table.index[0] in results["methods"]
 
     probs = result.predictions("laplace")[[f"p_{name}" for name in KEYS]].to_numpy()

@@ -38,7 +38,7 @@ def tempering(
 
     The posterior is a Laplace fit, and the certificate is a PAC-Bayes bound.
     """
-    show(calibrant.audit_tempering(**locals()).results, out)
+    show(calibrant.audit_tempering(**locals()), out)
 
 
 def errors(
@@ -76,4 +76,4 @@ def errors(
 
     It corrects for which rows were checked, and finds the words and metadata that predict failure.
     """
-    show(calibrant.audit_errors(**locals()).results, out)
+    show(calibrant.audit_errors(**locals()), out)

@@ -46,7 +46,7 @@ class Command(click.Command):
         if "out" in given:
             given["out"] = Path(given["out"])
         if hasattr(result, "results"):
-            show(result.results, given.get("out"))
+            show(result, given.get("out"))
         if closing := self.function.closing:
             say((closing(result) if callable(closing) else closing).format(**given))
 

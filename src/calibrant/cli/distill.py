@@ -57,4 +57,4 @@ def distill(
     precision: Precision = "auto",
 ) -> None:
     """Turn several teachers into one small, calibrated student."""
-    show(calibrant.distill(**locals()).results, out)
+    show(calibrant.distill(**locals()), out)

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from calibrant.core.launch import is_follower
 
@@ -31,15 +30,13 @@ class LogHandler(logging.Handler):
             say(record.getMessage(), "dim")
 
 
-def show(results: dict[str, Any], out: Path | None) -> None:
+def show(result: object, out: Path | None) -> None:
     """A command's summary on standard output, and where the rest is."""
     from rich.console import Console
 
-    from calibrant.report import summary
-
     if is_follower():
         return
-    Console().print(summary(results))
+    Console().print(result)
     if out is None:
         return
     say(f"Report: {out / 'report.html'}")

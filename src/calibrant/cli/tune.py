@@ -44,6 +44,10 @@ def tune(
 
     They are those of a method, of fine-tuning or of pre-training.
     """
-    results = calibrant.tune(**locals()).results
-    show(results, out)
-    say(f"For compare --config: {out / 'config.json'}" if "config" in results else f"Model: {out / 'model'}")
+    result = calibrant.tune(**locals())
+    show(result, out)
+    say(
+        f"For compare --config: {out / 'config.json'}"
+        if "config" in result.results
+        else f"Model: {out / 'model'}"
+    )

@@ -2,9 +2,12 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Protocol, TypeVar
 
 import pandas as pd
+from rich.console import RenderableType
 
 from calibrant import report
 from calibrant.core.encoded import Progress
@@ -51,8 +54,13 @@ def _report_output(out: PathLike, command: str) -> OutputFolder:
 class Result:
     """A command's findings. `results` is the content of `results.json`."""
 
-    def __init__(self, results: dict[str, Any]) -> None:
+    def __init__(self, page: ModuleType, results: dict[str, Any]) -> None:
         self.results = results
+        self._page_name = page.__name__  # A module cannot be copied or pickled.
+
+    @property
+    def _page(self) -> ModuleType:
+        return import_module(self._page_name)
 
     @property
     def verdict(self) -> str:
@@ -64,12 +72,12 @@ class Result:
 
     @property
     def table(self) -> pd.DataFrame:
-        return report.table(self.results)
+        return report.table(self._page, self.results)
 
     def save(self, out: PathLike) -> None:
         """Write `results.json`, `report.html` and the figures, as the command's `--out` does."""
         text = json.dumps(self.results, indent=1, allow_nan=False) + "\n"
-        files = report.render(self.results) | {"results.json": text.encode()}
+        files = report.render(self._page, self.results) | {"results.json": text.encode()}
         output = _report_output(out, self.results["command"])
         with output.replace() as staging:
             for name, content in files.items():
@@ -84,7 +92,10 @@ class Result:
         return f"<calibrant.{type(self).__name__}: {self.verdict!r}>"
 
     def _repr_html_(self) -> str:
-        return report.notebook_html(self.results)
+        return report.notebook_html(self._page, self.results)
+
+    def __rich__(self) -> RenderableType:
+        return report.summary(self._page, self.results)
 
 
 class Contestants(Protocol):
@@ -101,8 +112,8 @@ class Contestants(Protocol):
 class Comparison(Result):
     """The result of a command that ranks methods. It holds a predictor for each one that was fitted."""
 
-    def __init__(self, results: dict[str, Any], contest: Contestants) -> None:
-        super().__init__(results)
+    def __init__(self, page: ModuleType, results: dict[str, Any], contest: Contestants) -> None:
+        super().__init__(page, results)
         self._contest = contest
         self.predictors: Mapping[str, Predictor] = _OnDemand(contest.fitted, contest.predictor)
 

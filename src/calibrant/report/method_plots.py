@@ -29,8 +29,6 @@ _LEAST_CASES = 20
 _CROWDED = 12  # pixels
 _RELIABILITY_AXES = {
     "binary": ("Stated probability of the positive label", "How often it is the true one"),
-    "multiclass": ("Stated confidence", "How often it is right"),
-    "multiple-choice": ("Stated confidence", "How often it is right"),
     "multilabel": ("Stated probability of a label", "How often the label is true"),
     "regression": ("Interval's stated coverage", "True values inside it"),
 }
@@ -72,7 +70,7 @@ def shift(ranking: Ranking, split: str) -> Axes:
 def reliability(ranking: Ranking, curves: Results, names: Sequence[str]) -> Axes:
     """Dots grow with their share of the data, and the line joins those with enough cases."""
     task = ranking.results["task"]
-    axes = new_axes(*_RELIABILITY_AXES[task])
+    axes = new_axes(*_RELIABILITY_AXES.get(task, ("Stated confidence", "How often it is right")))
     axes.plot([0, 1], [0, 1], **GUIDE)
     for name in names:
         tint = colour(ranking, name)

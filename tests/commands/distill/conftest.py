@@ -22,7 +22,7 @@ def ensemble(backbone, tmp_path_factory):
             data = {"train": rows(256, 10, kind), "val": rows(30, 11, kind)}
             members = 3 if kind == "multiclass" else 1
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(report, "render", lambda results: {})
+                patch.setattr(report, "render", lambda *_: {})
                 recipe = {"head": "pooled", "epochs": 2, "learning_rate": 5e-3, "micro_batch": 32}
                 calibrant.finetune(backbone, **data, **recipe, members=members, out=root / kind)
         return root / kind
@@ -33,7 +33,7 @@ def ensemble(backbone, tmp_path_factory):
 @pytest.fixture
 def distill(backbone, tmp_path, monkeypatch):
     """`calibrant.distill` with small data and no figures, which take longer than the training."""
-    monkeypatch.setattr(report, "render", lambda results: {"report.html": b""})
+    monkeypatch.setattr(report, "render", lambda *_: {"report.html": b""})
 
     def run(teacher, kind="multiclass", student=backbone, out="student", **options):
         usual = {

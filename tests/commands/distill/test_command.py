@@ -10,6 +10,7 @@ import transformers
 import calibrant
 from calibrant import report
 from calibrant.cli import main
+from calibrant.commands.distill import page
 from calibrant.models import TextInputs
 from calibrant.models.internals.anatomy import Anatomy
 from calibrant.models.loading.provenance import read_seen
@@ -57,8 +58,8 @@ def test_the_command_writes_an_ordinary_model_a_predictor_and_a_report(backbone,
         assert {"accuracy", "nll", "ece", "recall_at_90_precision"} <= set(method["metrics"]["test"])
     html = (out / "report.html").read_text(encoding="utf-8")
     assert html.count("<svg") == 4 and "&lt;b&gt;[red]odd" in html and odd.name not in html
-    assert "teacher-4" in report.notebook_html(results)
-    assert report.table(results).loc["ensemble", "passes"] == 4
+    assert "teacher-4" in report.notebook_html(page, results)
+    assert report.table(page, results).loc["ensemble", "passes"] == 4
 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(out)
     assert len(model.bert.encoder.layer) == 1 and list(model.config.label2id) == ["ant", "bee", "cow"]

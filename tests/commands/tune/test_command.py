@@ -11,6 +11,7 @@ import pytest
 import calibrant
 from calibrant import InputError, report
 from calibrant.cli import main
+from calibrant.commands.tune import page
 from calibrant.commands.tune import spaces as tune_spaces
 from calibrant.commands.tune import targets as tune_targets
 from calibrant.commands.tune.run import _scaling
@@ -36,7 +37,7 @@ def quick(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(sqlite3, "connect", unsynced)
-        patch.setattr(report, "render", lambda results: {"report.html": b""})
+        patch.setattr(report, "render", lambda *_: {"report.html": b""})
         yield
 
 
@@ -174,7 +175,7 @@ def test_pre_training_reports_size_against_tokens(quick, tmp_path):
     results["scaling"] = {
         "tokens": {"kind": "log", "points": 1, "value": 0.5, "low": None, "high": None, "intercept": 0}
     }
-    files = render(results)
+    files = render(page, results)
     assert {"figures/front.svg", "figures/size-against-tokens.svg"} < set(files)
     assert "In this search, ×3.16 for each tenfold cost." in files["report.html"].decode()
 

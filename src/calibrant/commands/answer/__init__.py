@@ -68,6 +68,7 @@ def answer(
     Example:
         calibrant answer distilbert/distilbert-base-cased-distilled-squad --val dev.json --min-accuracy 0.9 --out run
     """
+    from calibrant.commands.answer import page
     from calibrant.commands.answer.run import run_answer
     from calibrant.engine.results import Comparison, finished
 
@@ -75,7 +76,7 @@ def answer(
         "answer",
         out,
         lambda progress: Comparison(
-            *run_answer(model, splits, answering, targets, reading, loading, chance.seed, progress)
+            page, *run_answer(model, splits, answering, targets, reading, loading, chance.seed, progress)
         ),
         predictor=True,
     )

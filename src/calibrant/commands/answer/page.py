@@ -96,8 +96,7 @@ def _figures(ranking: Ranking) -> Iterator[tuple[str, Axes]]:
     risk = risk_coverage(Ranking({**results, "risk_coverage": curves}))
     risk.set_xlabel("Questions answered, most confident first")
     yield "risk-coverage", risk
-    as_classifier = Ranking({**results, "task": "multiclass"})  # whose diagram is also of being right
-    yield "reliability", method_plots.reliability(as_classifier, results["reliability"]["test"], ranking.pair)
+    yield "reliability", method_plots.reliability(ranking, results["reliability"]["test"], ranking.pair)
     if names := [name for name in ranking.names() if name != "map"]:
         for split in ("val", "test"):
             axes = row_axes(names, "Change in AURC from map (left is better)")

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from calibrant.commands.audit_bias import page
 from calibrant.commands.audit_bias.circuits.ablation import Ablation, Pinning
 from calibrant.commands.audit_bias.circuits.decoder import Decoder
 from calibrant.commands.audit_bias.reading import open_decoder
@@ -21,7 +22,7 @@ class BiasResult(Result):
     """Also holds the ablation, which `apply_ablation` takes from it and `save` writes in `out/ablation`."""
 
     def __init__(self, results: dict[str, Any], ablation: Ablation) -> None:
-        super().__init__(results)
+        super().__init__(page, results)
         self._ablation = ablation
 
     def _save_subject(self, output: OutputFolder) -> None:

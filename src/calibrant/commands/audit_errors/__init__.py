@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from calibrant.commands.audit_errors import page
 from calibrant.commands.audit_errors.estimation.audit import Settings
 from calibrant.commands.audit_errors.run import COMMAND, run_errors
 from calibrant.core.arguments import PathLike, as_names, decoding
@@ -74,7 +75,7 @@ def audit_errors(
     )
     names = as_names(features)
     with progress_bar() as progress:
-        result = Result(run_errors(opened, data, columns, names, propensity_column, settings, progress))
+        result = Result(page, run_errors(opened, data, columns, names, propensity_column, settings, progress))
     if out is not None:
         result.save(out)
     return result

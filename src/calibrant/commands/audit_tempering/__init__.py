@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from calibrant.commands.audit_tempering import page
 from calibrant.commands.audit_tempering.run import run_tempering
 from calibrant.core.arguments import PathLike, decoding
 from calibrant.engine.progress import progress_bar
@@ -44,7 +45,7 @@ def audit_tempering(
     request = request_of(locals())
     check_output(out, "audit tempering")
     with progress_bar() as progress:
-        result = Result(run_tempering(request, weights, draws, progress))
+        result = Result(page, run_tempering(request, weights, draws, progress))
     if out is not None:
         result.save(out)
     return result

@@ -54,6 +54,7 @@ def compare(
     from calibrant.engine.request import Request
     from calibrant.engine.results import Comparison, finished
     from calibrant.models.running.processes import sharing
+    from calibrant.scoring import page
 
     processes = sharing(loading.device)
     request = Request(
@@ -72,7 +73,7 @@ def compare(
     return finished(
         "compare",
         out,
-        lambda progress: Comparison(*run_compare(request, choices, progress, **how)),  # type: ignore[arg-type]
+        lambda progress: Comparison(page, *run_compare(request, choices, progress, **how)),  # type: ignore[arg-type]
         predictor=True,
         processes=processes,
     )

@@ -23,11 +23,15 @@ def demo(*, out: Out = None, loading: Loading) -> "Comparison":
     from calibrant.engine.compare import run_compare
     from calibrant.engine.request import Request
     from calibrant.engine.results import Comparison, finished
+    from calibrant.scoring import page
 
     request = Request(model=MODEL, splits=Splits(val=VAL, shift=SHIFT), loading=loading)
     choices = choose_methods(None, None, None, has_members=False)
     return finished(
-        "compare", out, lambda progress: Comparison(*run_compare(request, choices, progress)), predictor=True
+        "compare",
+        out,
+        lambda progress: Comparison(page, *run_compare(request, choices, progress)),
+        predictor=True,
     )
 
 

@@ -6,6 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
+from calibrant.commands.distill import page
 from calibrant.commands.distill.reading import DistillRequest, check_distill
 from calibrant.commands.distill.run import run_distill
 from calibrant.core.arguments import PathLike, as_list, decoding
@@ -79,6 +80,6 @@ def distill(
     with ExitStack() as stack:
         machine.processes.on_main(lambda: stack.enter_context(RunFolder(out, "distill", MODEL_FILES).held()))
         with progress_bar() as progress:
-            result = Comparison(*run_distill(school, machine, Path(out).expanduser(), progress))
+            result = Comparison(page, *run_distill(school, machine, Path(out).expanduser(), progress))
         machine.processes.on_main(lambda: result.save(out))
     return result

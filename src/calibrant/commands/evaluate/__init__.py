@@ -26,12 +26,13 @@ def evaluate(
     """
     from calibrant.commands.evaluate.run import run_evaluate
     from calibrant.engine.results import Result, finished
+    from calibrant.scoring import page
     from calibrant.serving.predictor import open_predictor
 
     return finished(
         "evaluate",
         out,
         lambda progress: Result(
-            run_evaluate(open_predictor(predictor, reopening), data, reading, chance.seed, progress)
+            page, run_evaluate(open_predictor(predictor, reopening), data, reading, chance.seed, progress)
         ),
     )

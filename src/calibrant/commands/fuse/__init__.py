@@ -68,12 +68,13 @@ def fuse(
     Example:
         calibrant fuse sentence-transformers/all-MiniLM-L6-v2 --gold gold.csv --cheap crowd.csv --out run
     """
+    from calibrant.commands.fuse import page
     from calibrant.commands.fuse.run import run_fuse
     from calibrant.engine.results import Comparison, finished
 
     return finished(
         "fuse",
         out,
-        lambda progress: Comparison(*run_fuse(model, fusing, reading, loading, chance.seed, progress)),
+        lambda progress: Comparison(page, *run_fuse(model, fusing, reading, loading, chance.seed, progress)),
         predictor=True,
     )

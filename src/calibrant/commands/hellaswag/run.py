@@ -14,6 +14,7 @@ from calibrant.data.questions.hellaswag import read_hellaswag
 from calibrant.engine.results import Result
 from calibrant.models.loading import hub
 from calibrant.models.text.multiple_choice import is_language_model
+from calibrant.report import training as page
 from calibrant.training.backbones import load_causal, open_tokenizer
 from calibrant.training.hellaswag import count_right, describe_accuracy, sample_items
 from calibrant.training.machine import Machine
@@ -49,4 +50,4 @@ def run_hellaswag(
     verdict = f"On {len(chosen):,} items, the accuracy is {plain}, or {normalised} normalised by length."
     about: Results = {"model": source, "hellaswag": scores, "verdict": verdict, "warnings": warnings}
     about["seconds"] = {"total": time.perf_counter() - start}
-    return Result(strict(header("hellaswag", seed) | about))
+    return Result(page, strict(header("hellaswag", seed) | about))

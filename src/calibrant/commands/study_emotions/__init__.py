@@ -35,6 +35,7 @@ def study_emotions(
     Example:
         calibrant study emotions --out study
     """
+    from calibrant.commands.study_emotions import page
     from calibrant.commands.study_emotions import run as study
     from calibrant.engine.progress import progress_bar
     from calibrant.engine.results import Comparison, check_output
@@ -75,7 +76,7 @@ def study_emotions(
         study.check_emotion_model(request)
     limit = dropout_rows or (study.CPU_DROPOUT_ROWS if on_cpu else None)
     with progress_bar() as progress:
-        result = Comparison(*study.run_study(request, data, limit, progress))
+        result = Comparison(page, *study.run_study(request, data, limit, progress))
     result.results["study"]["finetune"] = training
     processes.on_main(lambda: result.save(out))
     return result

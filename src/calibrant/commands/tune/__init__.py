@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from calibrant.commands.tune import page
 from calibrant.commands.tune.spaces import read_wishes
 from calibrant.commands.tune.targets import TRAINING, finetune_target, method_target, pretrain_target
 from calibrant.core.arguments import PathLike, decoding
@@ -91,6 +92,6 @@ def tune(
         with folder.held():
             results = run_tune(chosen, wishes, trials, strict(max_cost), int(seed), folder.path, progress)
             results["seconds"]["total"] = time.perf_counter() - start
-            result = Result(results)
+            result = Result(page, results)
             result.save(out)
     return result

@@ -35,6 +35,7 @@ from calibrant.models.loading.provenance import (
     records_folder,
 )
 from calibrant.models.text.multiple_choice import is_language_model
+from calibrant.report import training as page
 from calibrant.training.backbones import open_tokenizer
 from calibrant.training.finetuning import Split, TrainingData, finetune_member
 from calibrant.training.machine import Machine
@@ -179,7 +180,7 @@ def run_finetune(
         "warnings": data.warnings + [cut] * bool(facts["truncated"]) + _unlearned(data, described),
         "seconds": {"train": sum(run.history.seconds for run in runs), "total": time.perf_counter() - start},
     }
-    return Result(strict(results))
+    return Result(page, strict(results))
 
 
 def _unlearned(data: TrainingData, runs: Sequence[Results]) -> list[str]:

@@ -12,6 +12,7 @@ from calibrant.data.corpus import Corpus, open_corpus
 from calibrant.data.questions.hellaswag import Item, read_hellaswag
 from calibrant.engine.results import Result
 from calibrant.engine.training.runs import describe_run
+from calibrant.report import training as page
 from calibrant.storage.runs import RunFolder
 from calibrant.training.hellaswag import describe_accuracy, sample_items
 from calibrant.training.machine import Machine
@@ -84,4 +85,4 @@ def run_pretrain(plan: PretrainPlan, machine: Machine, out: PathLike, progress: 
         items = int(last["hellaswag_items"])
         right = (round(last[key] * items) for key in ("hellaswag", "hellaswag_normalised"))
         results["hellaswag"] = describe_accuracy(items, *right)
-    return Result(strict(results))
+    return Result(page, strict(results))
