@@ -10,7 +10,7 @@ import calibrant
 from tests.commands.answer import toys
 from tests.commands.fuse.worlds import table
 from tests.sources.choice.questions import questions
-from tests.tiny_models import tiny_classifier, tiny_language_model
+from tests.tiny_models import tiny_classifier, tiny_language_model, tiny_module, tiny_tokenizer
 from tests.training.samples import rows
 
 RULES = {"min_accuracy": 0.4, "set_coverage": 0.8}
@@ -46,6 +46,19 @@ def classifier(folder):
     )
 
 
+def tiny_embedder(folder):
+    tiny_module(initializer_range=0.1).bert.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def embedder(folder):
+    test = rows(60, 1)
+    return Job(
+        calibrant.compare(tiny_embedder(folder), val=rows(300), test=test, methods="laplace", **RULES), test
+    )
+
+
 def choice(folder):
     model, test = tiny_language_model(folder), questions(60, 1)
     result = calibrant.compare(model, val=questions(120, 0), test=test, methods="temperature", **RULES)
@@ -77,6 +90,7 @@ def model_features(folder):
 CASES = {
     "scores-source": scores,
     "classifier-source": classifier,
+    "embedder-source": embedder,
     "choice-source": choice,
     "answers-source": answers,
     "numbers-source": numbers,
