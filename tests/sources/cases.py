@@ -1,6 +1,8 @@
 """A small job for each kind of source: its predictor, labelled rows, and what `load` needs."""
 
 from dataclasses import dataclass, field
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -96,3 +98,11 @@ CASES = {
     "numbers-source": numbers,
     "model-features-source": model_features,
 }
+
+
+def every_case():
+    """Those above, and those in each folder's case.py."""
+    folders = sorted(path.parent.name for path in Path(__file__).parent.glob("*/case.py"))
+    return CASES | {
+        tag: job for name in folders for tag, job in import_module(f"tests.sources.{name}.case").CASES.items()
+    }

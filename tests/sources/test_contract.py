@@ -8,7 +8,9 @@ import calibrant
 from calibrant.core.records import RECORD_TYPES
 from calibrant.sources.base import Source
 from calibrant.storage.records import define_records
-from tests.sources.cases import CASES
+from tests.sources.cases import every_case
+
+CASES = every_case()
 
 
 @pytest.fixture(scope="module", params=CASES)

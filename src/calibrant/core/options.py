@@ -73,7 +73,7 @@ class Reading(Options):
     ] = None
     labels: Annotated[
         PathLike | Sequence[str] | None,
-        Option("FILE|A,B", "Label names, in the order of the model's outputs."),
+        Option("FILE|A,B", "Label names: those of the model's outputs in order, or those to ask about."),
     ] = None
     label_map: Annotated[
         PathLike | Mapping[str, Sequence[str]] | None,
@@ -135,9 +135,30 @@ class Loading(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reopening(Loading):
+class Server(Options):
+    """Where a model runs, if not here. It is never saved, so rows go only where the user says."""
+
+    topic = "Prompted models"
+
+    endpoint: Annotated[str | None, Option("URL", "An OpenAI-compatible server that runs the model.")] = None
+    max_requests: Annotated[int, Option("N", "Requests to the endpoint at a time.")] = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompting(Server):
+    topic = "Prompted models"
+
+    prompt: Annotated[
+        PathLike | None,
+        Option("TEXT|FILE", "What to ask a language model. It may name any column, as in {text}."),
+    ] = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reopening(Server, Loading):
     """How to open a saved predictor's model. `adapter` and `member` say only where those have moved."""
 
+    topic = Loading.topic
     fixed: ClassVar[tuple[str, ...]] = ("scores", "revision", "max_length", "layers")
     """What the predictor has settled, and so no command offers."""
 

@@ -36,7 +36,7 @@ def run_compare(
 ) -> tuple[Results, Contest]:
     """`by_ranking` selects on AURC, and not on NLL."""
     start = time.perf_counter()
-    request = request.serving(choices.values())
+    request = request.for_methods(choices.values())
     checked = check(request, needs_test=True)
     if select is not None:
         _check_selectable(select, choices[select], checked, keep_predictions)

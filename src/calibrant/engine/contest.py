@@ -68,7 +68,7 @@ class Contest:
             )
             policy = fit_policy(self._targets(name), self.evidence(name))
             package = Package(
-                self.setup.source.serving(fitted), self.saved_as.get(name, name), fitted, baseline, policy
+                self.setup.source.for_method(fitted), self.saved_as.get(name, name), fitted, baseline, policy
             )
             self._predictors[name] = Predictor(package)
         return self._predictors[name]
@@ -98,7 +98,7 @@ class Contest:
 
 
 def fit_one(request: Request, choice: Choice, progress: Progress) -> Predictor:
-    checked, name = check(request.serving([choice]), needs_test=False), choice.entry.name
+    checked, name = check(request.for_methods([choice]), needs_test=False), choice.entry.name
     if obstacle := checked.obstacle(choice):
         raise NotApplicable(f"{name} does not apply here. {obstacle}")
     setup = encode(checked, progress)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from calibrant.core.errors import InputError
-from calibrant.core.options import Chance, Loading, Reading, Splits
+from calibrant.core.options import Chance, Loading, Prompting, Reading, Splits
 from calibrant.decisions.targets import Targets
 from calibrant.engine.choices import Choice
 from calibrant.engine.parts import FIXED_ROLES
@@ -25,6 +25,7 @@ class Request:
     splits: Splits
     reading: Reading = field(default_factory=Reading)
     loading: Loading = field(default_factory=Loading)
+    prompting: Prompting = field(default_factory=Prompting)
     targets: Targets = field(default_factory=Targets)
     seed: int = 0
     processes: Processes = ALONE
@@ -42,6 +43,8 @@ class Request:
         for name in names:
             if names.count(name) > 1 or not (isinstance(name, str) and name):
                 raise InputError(f"{name!r} cannot name a shift or ood set: each needs a name of its own.")
+        if self.prompting.endpoint is not None:  # The model's name is the server's own.
+            return
         object.__setattr__(self, "model", located(self.model, self.loading.revision))
         members = self.loading.members or other_members(self.model)
         object.__setattr__(self, "loading", replace(self.loading, member=members))
@@ -66,10 +69,15 @@ class Request:
         }
         labelled = [name for name, role in self.roles.items() if role not in ("ood", "unlabelled")]
         return Given(
-            model=self.model, data=data, labelled=labelled, loading=self.loading, reading=self.reading
+            model=self.model,
+            data=data,
+            labelled=labelled,
+            loading=self.loading,
+            reading=self.reading,
+            prompting=self.prompting,
         )
 
-    def serving(self, choices: Iterable[Choice]) -> "Request":
+    def for_methods(self, choices: Iterable[Choice]) -> "Request":
         """If one of these methods needs it, with the adapter that `finetune` merged into the model."""
         if self.loading.adapter is None and any(choice.entry.needs == "adapter" for choice in choices):
             return replace(self, loading=replace(self.loading, adapter=merged_adapter(self.model)))
@@ -78,6 +86,12 @@ class Request:
 
 def request_of(given: Mapping[str, Any]) -> Request:
     """From flat arguments, such as those of `compare`."""
-    kinds: Any = {"splits": Splits, "reading": Reading, "loading": Loading, "targets": Targets}
+    kinds: Any = {
+        "splits": Splits,
+        "reading": Reading,
+        "loading": Loading,
+        "prompting": Prompting,
+        "targets": Targets,
+    }
     groups = {key: kind(**{n: given[n] for n in kind.names() if n in given}) for key, kind in kinds.items()}
     return Request(model=given["model"], seed=Chance(seed=given.get("seed", 0)).seed, **groups)

@@ -16,7 +16,7 @@ from torch import Tensor
 from calibrant.core.encoded import Encoded, Progress, Runner, Watcher, no_progress
 from calibrant.core.errors import InputError
 from calibrant.core.method import FittedMethod
-from calibrant.core.options import Loading, Reading, Reopening
+from calibrant.core.options import Loading, Prompting, Reading, Reopening
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import UNSAVED, Record
 from calibrant.core.task import Task, TaskKind, parse_task_kind
@@ -41,6 +41,7 @@ class Given:
     labelled: Collection[str]
     loading: Loading
     reading: Reading
+    prompting: Prompting = field(default_factory=Prompting)
     _opened: dict[str, Opened] = field(default_factory=dict, repr=False)
 
     @property
@@ -117,7 +118,7 @@ class Source(Record, ABC):
     def learn(self, train: Encoded, seed: int) -> Self:
         raise NotImplementedError
 
-    def serving(self, fitted: FittedMethod) -> Self:
+    def for_method(self, fitted: FittedMethod) -> Self:
         """Without what this method does not need."""
         return self if fitted.reads_members else replace(self, models=self.models[:1])
 

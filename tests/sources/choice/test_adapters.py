@@ -218,8 +218,8 @@ def test_a_merged_model_is_unmerged_only_when_a_method_needs_it(tmp_path):
     tiny_tokenizer("gpt2").save_pretrained(run)
     (run / "training.json").write_text("{}")
     request = request_of({"model": run, "val": VAL})
-    assert request.serving([choice_of("stack")]).loading.adapter is None
-    assert request.serving([choice_of("tfb")]).loading.adapter == run / "adapter"
+    assert request.for_methods([choice_of("stack")]).loading.adapter is None
+    assert request.for_methods([choice_of("tfb")]).loading.adapter == run / "adapter"
 
     fitted = calibrant.fit(run, "map", adapter=run / "adapter", **QUICK)
     fitted.save(tmp_path / "whole", include_model=True)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.core.options import Chance, Loading, Option, Options, Out, PathLike, Reading, Splits
+from calibrant.core.options import Chance, Loading, Option, Options, Out, PathLike, Prompting, Reading, Splits
 from calibrant.core.signature import public
 from calibrant.decisions.targets import Targets
 
@@ -39,6 +39,7 @@ def compare(
     choosing: Choosing,
     reading: Reading,
     loading: Loading,
+    prompting: Prompting,
     chance: Chance,
     out: Out = None,
 ) -> "Comparison":
@@ -62,6 +63,7 @@ def compare(
         splits=splits,
         reading=reading,
         loading=loading,
+        prompting=prompting,
         targets=targets,
         seed=chance.seed,
         processes=processes,
@@ -88,6 +90,7 @@ def fit(
     targets: Targets,
     reading: Reading,
     loading: Loading,
+    prompting: Prompting,
     chance: Chance,
 ) -> "Predictor":
     """Fit one method. No rows are kept back for testing. With `scores`, pass None as the model."""
@@ -97,7 +100,13 @@ def fit(
     from calibrant.engine.request import Request
 
     request = Request(
-        model=model, splits=splits, reading=reading, loading=loading, targets=targets, seed=chance.seed
+        model=model,
+        splits=splits,
+        reading=reading,
+        loading=loading,
+        prompting=prompting,
+        targets=targets,
+        seed=chance.seed,
     )
     with progress_bar() as progress:
         return fit_one(request, choice_of(method), progress)

@@ -7,7 +7,7 @@ from calibrant.core.options import Option, PathLike, Reopening, Saved
 from calibrant.core.signature import public
 
 
-@public(without=("member", "device", "dtype"), closing="Graph: {onnx}")
+@public(without=("member", "device", "dtype", "endpoint", "max_requests"), closing="Graph: {onnx}")
 def export(
     predictor: Saved,
     *,

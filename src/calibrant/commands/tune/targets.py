@@ -68,7 +68,7 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
     ranges({})
     # With no test file, `compare` takes its test rows from val. The same rows are left out here.
     choice = Choice(entry, untuned)
-    checked = check(request.serving([choice]), needs_test=True)
+    checked = check(request.for_methods([choice]), needs_test=True)
     if obstacle := choice.obstacle(checked.source):
         raise NotApplicable(f"{entry.name} does not apply here. {obstacle}")
     setup = encode(checked, progress)

@@ -66,8 +66,8 @@ class Answers(Source, tag="answers-source"):
             by_passage=len({question.context for question in read["val"]} - {""}) >= _FEWEST_PASSAGES,
         )
 
-    def serving(self, fitted: FittedMethod) -> Self:
-        served = super().serving(fitted)
+    def for_method(self, fitted: FittedMethod) -> Self:
+        served = super().for_method(fitted)
         return replace(served, passes=fitted.passes - len(served.models))
 
     def _reopen(self, place: Any, adapter: Any, options: dict[str, Any]) -> Any:

@@ -1,0 +1,7 @@
+"""A language model behind an OpenAI-compatible server."""
+
+from calibrant.sources.base import Source
+
+
+class Endpoint(Source):
+    pass

@@ -1,0 +1,7 @@
+"""A model of pictures."""
+
+from calibrant.sources.base import Source
+
+
+class Pictures(Source):
+    pass
