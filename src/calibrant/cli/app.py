@@ -7,7 +7,6 @@ from typing import Any
 import click
 
 from calibrant.cli.command import Command
-from calibrant.cli.handwritten import HANDWRITTEN, handwritten
 from calibrant.cli.output import LogHandler, shout
 from calibrant.commands.registry import FAMILIES, SECTIONS, function_of
 from calibrant.core.errors import InputError, unknown_name
@@ -31,8 +30,6 @@ class Commands(click.Group):
         name = self.prefix + cmd_name
         if name in FAMILIES:
             return Commands(f"{name} ", FAMILIES[name])
-        if name in HANDWRITTEN:
-            return handwritten(name)
         return Command(cmd_name, function_of(name)) if name in _NAMES else None
 
     def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
@@ -67,10 +64,6 @@ def main(arguments: list[str] | None = None) -> None:
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        words = sys.argv[1:] if arguments is None else arguments
-        for count in (1, 2):
-            if (name := " ".join(words[:count])) in HANDWRITTEN:
-                handwritten(name)(words[count:], prog_name=f"calibrant {name}")
         app(arguments, prog_name="calibrant")
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):

@@ -4,22 +4,17 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib import import_module
 from types import ModuleType
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import pandas as pd
 from rich.console import RenderableType
 
 from calibrant import report
-from calibrant.core.encoded import Progress
 from calibrant.core.options import PathLike
-from calibrant.engine.progress import progress_bar
-from calibrant.models.running.processes import ALONE, Processes
 from calibrant.serving.predictor import Predictor
 from calibrant.storage.folders import OutputFolder
 from calibrant.storage.package import predictor_output
 from calibrant.storage.records import SUBFOLDER
-
-R = TypeVar("R", bound="Result")
 
 
 def check_output(out: PathLike | None, command: str, *, predictor: bool = False) -> None:
@@ -28,23 +23,6 @@ def check_output(out: PathLike | None, command: str, *, predictor: bool = False)
         folder = _report_output(out, command)
         if predictor:
             predictor_output(folder.path / SUBFOLDER)
-
-
-def finished(
-    command: str,
-    out: PathLike | None,
-    run: Callable[[Progress], R],
-    *,
-    predictor: bool = False,
-    processes: Processes = ALONE,
-) -> R:
-    """A command's result, with `out` checked before the work and written after it."""
-    processes.on_main(lambda: check_output(out, command, predictor=predictor))
-    with progress_bar() as progress:
-        result = run(progress)
-    if out is not None:
-        processes.on_main(lambda: result.save(out))
-    return result
 
 
 def _report_output(out: PathLike, command: str) -> OutputFolder:

@@ -20,10 +20,12 @@ def run_and_save(
     work: Callable[[Progress], R],
     processes: Processes = ALONE,
     run_files: Sequence[str] = (),
+    *,
+    predictor: bool = False,
 ) -> R:
     """Every process works, and only the main one writes. `run_files` are what a resumable run keeps in `out`."""
     with ExitStack() as stack:
-        processes.on_main(lambda: check_output(out, command))
+        processes.on_main(lambda: check_output(out, command, predictor=predictor))
         if out is not None and run_files:
             processes.on_main(lambda: stack.enter_context(RunFolder(out, command, run_files).held()))
         with progress_bar() as progress:

@@ -1,5 +1,6 @@
 """Load any Hugging Face text model, under a new head or as a language model."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,20 @@ import transformers
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
 from calibrant.models.adapters.files import is_adapter_folder
-from calibrant.models.loading import huggingface, trained_task, weights
+from calibrant.models.loading import hub, huggingface, trained_task, weights
 from calibrant.models.pooled import PooledClassifier, backbone_loader
 from calibrant.models.text.tokenizer import Tokenizer
 from calibrant.training.checkpoint import CHECKPOINT
 
 _PROBLEMS = {"regression": "regression", "multilabel": "multi_label_classification"}
+
+
+def locate_backbone(given: Any, what: str, revision: str | None) -> str:
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(
+            f"Give the {what} as a Hugging Face name or a folder, so that a run can be resumed from it."
+        )
+    return hub.locate(given, revision=revision)
 
 
 def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: bool) -> tuple[Any, list[str]]:

@@ -236,7 +236,7 @@ def test_bad_input_is_refused_before_anything_is_written(tmp_path, changes, mess
 
 
 def test_without_optuna_only_tuning_is_refused(monkeypatch, tmp_path, capsys):
-    for name in ("api.tune", "workflows.tune", "workflows.tune_study", "search.sampler"):
+    for name in ("commands.tune.run", "commands.tune.trials", "commands.tune", "search.sampler"):
         module = importlib.import_module(f"calibrant.{name}")
         monkeypatch.setattr(module.__name__, module)  # so that its package gets it back afterwards
         monkeypatch.delitem(sys.modules, module.__name__)

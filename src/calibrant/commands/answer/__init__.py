@@ -70,9 +70,10 @@ def answer(
     """
     from calibrant.commands.answer import page
     from calibrant.commands.answer.run import run_answer
-    from calibrant.engine.results import Comparison, finished
+    from calibrant.engine.results import Comparison
+    from calibrant.engine.running import run_and_save
 
-    return finished(
+    return run_and_save(
         "answer",
         out,
         lambda progress: Comparison(

@@ -1,81 +1,76 @@
 """`audit errors`."""
 
-from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.commands.audit_errors import page
-from calibrant.commands.audit_errors.estimation.audit import Settings
-from calibrant.commands.audit_errors.run import COMMAND, run_errors
-from calibrant.core.arguments import PathLike, as_names, decoding
-from calibrant.core.options import Reopening
-from calibrant.data import Columns
-from calibrant.engine.progress import progress_bar
-from calibrant.engine.results import Result, check_output
-from calibrant.serving.predictor import Predictor, open_predictor
+from calibrant.core.options import Chance, Names, Option, Out, Reading, Reopening, Saved, as_names
+from calibrant.core.settings import check_choice, check_number
+from calibrant.core.signature import public
+
+if TYPE_CHECKING:
+    from calibrant.engine.results import Result
+
+_MODELS = "linear, quadratic or single-index"
 
 
-@decoding
+@dataclass(frozen=True, kw_only=True)
+class Settings(Chance):
+    topic = "The estimate"
+
+    propensity_model: Annotated[Any, Option("M", f"Who gets a label: {_MODELS}.")] = "linear"
+    outcome_model: Annotated[Any, Option("M", f"Which rows fail: {_MODELS}.")] = "linear"
+    min_propensity: Annotated[float | None, Option("P", "A floor on the fitted chances of a label.")] = None
+    loss: Annotated[str, Option("squared|logistic", "Effects on the error rate, or on its odds.")] = "squared"
+    false_discovery_rate: Annotated[float, Option("Q", "The share of findings that may be flukes.")] = 0.05
+
+    def __post_init__(self) -> None:
+        from calibrant.commands.audit_errors.estimation.lasso import LOSSES
+        from calibrant.commands.audit_errors.estimation.nuisance import check_model
+
+        super().__post_init__()
+        check_choice("loss", self.loss, LOSSES)
+        check_model("propensity_model", self.propensity_model)
+        check_model("outcome_model", self.outcome_model)
+        check_number("min_propensity", self.min_propensity, below=1, optional=True)
+        check_number("false_discovery_rate", self.false_discovery_rate, below=1)
+
+
+@public(without=("task", "labels", "label_map"))
 def audit_errors(
-    predictor: PathLike | Predictor,
-    data: Any,
+    predictor: Saved,
+    data: Annotated[Any, Option("FILE", "Rows in which some labels are blank.")],
     *,
-    out: PathLike | None = None,
-    features: str | Sequence[str] | None = None,
-    propensity_column: str | None = None,
-    propensity_model: Any = "linear",
-    outcome_model: Any = "linear",
-    min_propensity: float | None = None,
-    loss: str = "squared",
-    false_discovery_rate: float = 0.05,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    model: Any = None,
-    adapter: PathLike | None = None,
-    member: Any = None,
-    trust_remote_code: bool = False,
-    seed: int = 0,
-    score_columns: str | Sequence[str] | None = None,
-    encoding: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-) -> Result:
-    """Estimate accuracy over all of `data`, in which some labels are blank, and find what predicts failure.
+    out: Out = None,
+    features: Annotated[
+        Names | None, Option("A,B", "The metadata columns to examine. The default is the other columns.")
+    ] = None,
+    propensity_column: Annotated[
+        str | None, Option("C", "Each row's chance of a label, if it is known.")
+    ] = None,
+    settings: Settings,
+    reading: Reading,
+    reopening: Reopening,
+) -> "Result":
+    """Estimate accuracy when only some rows have labels.
 
-    The two models are "linear", "quadratic", "single-index" or scikit-learn estimators. `propensity_column`
-    holds each row's chance of a label, if that is known. The metadata is `features`, or every other column.
+    It corrects for which rows were checked, and finds the words and metadata that predict failure.
+
+    In Python, `propensity_model` and `outcome_model` may be scikit-learn estimators.
+
+    Example:
+        calibrant audit errors run production.csv --out audit
     """
-    settings = Settings(
-        loss=loss,
-        propensity_model=propensity_model,
-        outcome_model=outcome_model,
-        min_propensity=min_propensity,
-        false_discovery_rate=false_discovery_rate,
-        seed=seed,
-    )
-    check_output(out, COMMAND)
-    opened = open_predictor(
-        predictor,
-        Reopening(
-            model=model,
-            adapter=adapter,
-            member=member,
-            trust_remote_code=trust_remote_code,
-            dtype=dtype,
-            device=device,
-        ),
-    )
-    columns = Columns(
-        text=text_column,
-        text_pair=text_pair_column,
-        label=label_column,
-        group=group_column,
-        scores=as_names(score_columns),
-    )
-    names = as_names(features)
-    with progress_bar() as progress:
-        result = Result(page, run_errors(opened, data, columns, names, propensity_column, settings, progress))
-    if out is not None:
-        result.save(out)
-    return result
+    from calibrant.commands.audit_errors import page
+    from calibrant.commands.audit_errors.run import COMMAND, run_errors
+    from calibrant.core.encoded import Progress
+    from calibrant.engine.results import Result
+    from calibrant.engine.running import run_and_save
+    from calibrant.serving.predictor import open_predictor
+
+    def audit(progress: Progress) -> Result:
+        opened, names = open_predictor(predictor, reopening), as_names(features)
+        return Result(
+            page, run_errors(opened, data, reading.columns, names, propensity_column, settings, progress)
+        )
+
+    return run_and_save(COMMAND, out, audit)

@@ -3,14 +3,14 @@
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from calibrant.commands.audit_errors import Settings
 from calibrant.commands.audit_errors.estimation import features as build
-from calibrant.commands.audit_errors.estimation.audit import FOLDS, ErrorAudit, Settings
+from calibrant.commands.audit_errors.estimation.audit import FOLDS, ErrorAudit
 from calibrant.commands.audit_errors.estimation.features import Features
 from calibrant.commands.audit_errors.estimation.means import MOST_UNKNOWN
 from calibrant.commands.audit_errors.estimation.overlap import left_blank, typical, unlikely
@@ -76,7 +76,7 @@ def run_errors(
     audit, selectors = _audit(given, frame, failed, groups, settings, bool(skewed))
     ceiling = 2 if prediction.mean.shape[1] > 1 and task.kind != "multilabel" else 1
     squared = audit.outcome(np.where(labelled, brier(task, prediction, encoded.y).numpy() / ceiling, np.nan))
-    results: Results = header(COMMAND, int(settings.seed)) | {
+    results: Results = header(COMMAND, settings.seed) | {
         "task": task.name,
         "labels": task.labels,
         "model": predictor.source.name,
@@ -161,7 +161,7 @@ def _audit(
         selectors,
         groups,
         labelled.astype(float) if skewed else given.propensity,
-        replace(settings, seed=int(settings.seed)),
+        settings,
     )
     return audit, selectors
 

@@ -1,51 +1,52 @@
-"""The audits."""
+"""`audit tempering`."""
 
-from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.commands.audit_tempering import page
-from calibrant.commands.audit_tempering.run import run_tempering
-from calibrant.core.arguments import PathLike, decoding
-from calibrant.engine.progress import progress_bar
-from calibrant.engine.request import request_of
-from calibrant.engine.results import Result, check_output
+from calibrant.core.options import Chance, Loading, Option, Out, Reading, Splits
+from calibrant.core.signature import Only, public
+from calibrant.decisions.targets import Targets
+
+if TYPE_CHECKING:
+    from calibrant.engine.results import Result
 
 
-@decoding
+@public(without=("label_map", "score_columns"))
 def audit_tempering(
-    model: Any,
+    model: Annotated[Any, Option("MODEL", "A Hugging Face name or folder.")],
     *,
-    train: Any,
-    val: Any,
-    test: Any = None,
-    weights: str = "head",
-    draws: int = 100,
-    confidence: float = 0.95,
-    task: str | None = None,
-    labels: PathLike | Sequence[str] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    max_length: int | None = None,
-    tokenizer: Any = None,
-    trust_remote_code: bool = False,
-    seed: int = 0,
-    encoding: str | None = None,
-    revision: str | None = None,
-    dtype: str | None = None,
-    device: str | None = None,
-    out: PathLike | None = None,
-) -> Result:
-    """Sweep the temperature and prior of a Laplace posterior, and bound its Gibbs error on `val`.
+    train: Annotated[Any, Option("FILE", "The model's training rows.")],
+    val: Annotated[Any, Option("FILE", "Labelled rows that the model was neither trained nor selected on.")],
+    test: Annotated[Any, Option("FILE", "More rows to report the sweep on.")] = None,
+    out: Out = None,
+    weights: Annotated[str, Option("head|all", "The weights that the posterior covers.")] = "head",
+    draws: Annotated[int, Option("N", "Weight draws for each point of the sweep.")] = 100,
+    confidence: Annotated[float, Option("P", "The confidence of the certificate.")] = 0.95,
+    reading: Reading,
+    loading: Annotated[
+        Loading, Only("revision", "max_length", "tokenizer", "trust_remote_code", "dtype", "device")
+    ],
+    chance: Chance,
+) -> "Result":
+    """Sweep a posterior's temperature, and certify its error.
 
-    `weights` is "head", or "all" for every linear and convolution layer of a small network. The certificate
-    holds only if the model was neither trained nor selected on the val rows.
+    The posterior is a Laplace fit, over the head or over every linear and convolution layer of a small network.
+    The certificate is a PAC-Bayes bound on its Gibbs error.
+
+    Example:
+        calibrant audit tempering my-model --train train.csv --val val.csv --out audit
     """
-    request = request_of(locals())
-    check_output(out, "audit tempering")
-    with progress_bar() as progress:
-        result = Result(page, run_tempering(request, weights, draws, progress))
-    if out is not None:
-        result.save(out)
-    return result
+    from calibrant.commands.audit_tempering import page
+    from calibrant.commands.audit_tempering.run import run_tempering
+    from calibrant.engine.request import Request
+    from calibrant.engine.results import Result
+    from calibrant.engine.running import run_and_save
+
+    splits, targets = Splits(train=train, val=val, test=test), Targets(confidence=confidence)
+    request = Request(
+        model=model, splits=splits, reading=reading, loading=loading, targets=targets, seed=chance.seed
+    )
+    return run_and_save(
+        "audit tempering",
+        out,
+        lambda progress: Result(page, run_tempering(request, weights, draws, progress)),
+    )

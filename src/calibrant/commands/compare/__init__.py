@@ -53,7 +53,8 @@ def compare(
     from calibrant.engine.choices import choose_methods
     from calibrant.engine.compare import run_compare
     from calibrant.engine.request import Request
-    from calibrant.engine.results import Comparison, finished
+    from calibrant.engine.results import Comparison
+    from calibrant.engine.running import run_and_save
     from calibrant.models.running.processes import sharing
     from calibrant.scoring import page
 
@@ -72,7 +73,7 @@ def compare(
         choosing.methods, choosing.config, choosing.select, has_members=bool(request.loading.members)
     )
     how = {"select": choosing.select, "keep_predictions": choosing.keep_predictions}
-    return finished(
+    return run_and_save(
         "compare",
         out,
         lambda progress: Comparison(page, *run_compare(request, choices, progress, **how)),  # type: ignore[arg-type]

@@ -22,12 +22,13 @@ def demo(*, out: Out = None, loading: Loading) -> "Comparison":
     from calibrant.engine.choices import choose_methods
     from calibrant.engine.compare import run_compare
     from calibrant.engine.request import Request
-    from calibrant.engine.results import Comparison, finished
+    from calibrant.engine.results import Comparison
+    from calibrant.engine.running import run_and_save
     from calibrant.scoring import page
 
     request = Request(model=MODEL, splits=Splits(val=VAL, shift=SHIFT), loading=loading)
     choices = choose_methods(None, None, None, has_members=False)
-    return finished(
+    return run_and_save(
         "compare",
         out,
         lambda progress: Comparison(page, *run_compare(request, choices, progress)),

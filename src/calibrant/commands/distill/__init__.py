@@ -1,85 +1,65 @@
 """`distill`."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from dataclasses import fields
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any
 
-from calibrant.commands.distill import page
-from calibrant.commands.distill.reading import DistillRequest, check_distill
-from calibrant.commands.distill.run import run_distill
-from calibrant.core.arguments import PathLike, as_list, decoding
-from calibrant.core.options import Reopening
-from calibrant.core.results import strict
-from calibrant.data import Columns
-from calibrant.engine.progress import progress_bar
-from calibrant.engine.results import Comparison, check_output
-from calibrant.engine.training.runs import MODEL_FILES
-from calibrant.storage.runs import RunFolder
-from calibrant.training.machine import find_machine
-from calibrant.training.recipes import StudentRecipe
+from calibrant.core.errors import InputError
+from calibrant.core.options import Loading, Option, PathLike, Reading, Splits, as_list
+from calibrant.core.signature import Only, public
+from calibrant.training.recipes import Precision, RunOut, StudentRecipe
+
+if TYPE_CHECKING:
+    from calibrant.engine.results import Comparison
 
 
-@decoding
+@dataclass(frozen=True, kw_only=True)
+class DistillSplits(Splits):
+    val: Annotated[Any, Option("FILE", "Labelled rows that calibrate the teachers and the student.")]
+    unlabelled: Annotated[
+        Any, Option("FILE", "Texts for the teachers to score, and the student to learn.")
+    ] = field()
+    train: Annotated[Any, Option("FILE", "Labelled rows, for a second stage of training.")] = None
+
+    def __post_init__(self) -> None:
+        for name in ("unlabelled", "val"):
+            if getattr(self, name) is None:
+                raise InputError(f"There are no {name} rows. Give them with --{name}.")
+
+
+@public(without=("label_map", "score_columns"))
 def distill(
-    student: PathLike,
+    student: Annotated[PathLike, Option("STUDENT", "A Hugging Face name or folder. It gets a new head.")],
     *,
-    teacher: Any,
-    unlabelled: Any,
-    val: Any,
-    out: PathLike,
-    train: Any = None,
-    test: Any = None,
-    rule: str = "govern",
-    draws: int | None = None,
-    blocks: int | None = None,
-    head: str = "standard",
-    epochs: int = 5,
-    labelled_epochs: int = 1,
-    freeze_embeddings: bool = False,
-    learning_rate: float = 3e-4,
-    batch_size: int = 32,
-    micro_batch: int | None = None,
-    task: str | None = None,
-    labels: PathLike | Sequence[str] | None = None,
-    text_column: str | None = None,
-    text_pair_column: str | None = None,
-    label_column: str | None = None,
-    group_column: str | None = None,
-    max_length: int | None = None,
-    trust_remote_code: bool = False,
-    seed: int = 0,
-    encoding: str | None = None,
-    device: str | None = None,
-    precision: str = "auto",
-) -> Comparison:
-    """Train one small model on its teachers' scores, and save it in `out` as a model and as a predictor.
+    teacher: Annotated[Any, Option("DIR...", "Models, `finetune` ensembles or saved predictors.", "many")],
+    out: RunOut,
+    draws: Annotated[int | None, Option("N", "Take so many teachers from each saved posterior.")] = None,
+    precision: Precision = "auto",
+    splits: Annotated[DistillSplits, Only("unlabelled", "val", "train", "test")],
+    loading: Annotated[Loading, Only("revision", "max_length", "trust_remote_code", "device")],
+    recipe: StudentRecipe,
+    reading: Reading,
+) -> "Comparison":
+    """Turn several teachers into one small, calibrated student.
 
-    `teacher` lists models, `finetune` ensembles and predictors. The result's `best` is the calibrated student.
-    The same call resumes a run that was stopped. docs/training.md describes every argument.
+    The student is saved as a model and as a predictor. --revision is the student's, and --labels follows the first
+    teacher's outputs. To resume a run that was stopped, repeat it.
+
+    In Python, the result's `best` is the calibrated student.
+
+    Example:
+        calibrant distill my-backbone --teacher ensemble --unlabelled texts.csv --val val.csv --out student
     """
-    given = dict(locals())
-    request = DistillRequest(
-        student=student,
-        teachers=as_list(teacher),
-        unlabelled=unlabelled,
-        val=val,
-        train=train,
-        test=test,
-        recipe=StudentRecipe(**{field.name: strict(given[field.name]) for field in fields(StudentRecipe)}),
-        draws=strict(draws),
-        task=task,
-        labels=labels,
-        columns=Columns(text_column, text_pair_column, label_column, group_column),
-        loading=Reopening(device=device, trust_remote_code=trust_remote_code),
-    )
-    machine = find_machine(device, precision)
+    from calibrant.commands.distill.reading import check_distill
+    from calibrant.commands.distill.run import run_distill
+    from calibrant.engine.results import check_output
+    from calibrant.engine.running import run_and_save
+    from calibrant.engine.training.runs import MODEL_FILES
+    from calibrant.training.machine import find_machine
+
+    machine = find_machine(loading.device, precision)
     machine.processes.on_main(lambda: check_output(out, "distill", predictor=True))
-    school = check_distill(request)
-    with ExitStack() as stack:
-        machine.processes.on_main(lambda: stack.enter_context(RunFolder(out, "distill", MODEL_FILES).held()))
-        with progress_bar() as progress:
-            result = Comparison(page, *run_distill(school, machine, Path(out).expanduser(), progress))
-        machine.processes.on_main(lambda: result.save(out))
-    return result
+    checked = check_distill(student, as_list(teacher), draws, splits, recipe, reading, loading)
+    return run_and_save(
+        "distill", out, partial(run_distill, checked, machine, out), machine.processes, MODEL_FILES
+    )

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -13,7 +12,7 @@ import torch
 
 from calibrant.commands.distill.teachers import Teacher, agree_on_task, open_teachers, with_draws
 from calibrant.core.errors import InputError
-from calibrant.core.options import Reopening
+from calibrant.core.options import Loading, Reading, Reopening, Splits
 from calibrant.core.settings import check_count
 from calibrant.core.task import Task, parse_task_kind
 from calibrant.data import Columns, Table, overlap_warnings, read_label_names
@@ -21,11 +20,11 @@ from calibrant.data.cells import counted
 from calibrant.engine.parts import Part, Partition, partition
 from calibrant.models import TextInputs
 from calibrant.models.ensemble import rows_seen
-from calibrant.models.loading import hub
 from calibrant.models.loading.provenance import Seen, hashes_of, read_seen, records_folder
 from calibrant.sources.classifier import Classifier
 from calibrant.sources.rows import Split, open_rows
 from calibrant.training import finetuning
+from calibrant.training.backbones import locate_backbone
 from calibrant.training.recipes import StudentRecipe
 from calibrant.training.seeds import derive
 from calibrant.training.student import Student, Syllabus
@@ -34,41 +33,11 @@ log = logging.getLogger("calibrant")
 _LEAST_VOTERS = 3
 
 
-@dataclass(frozen=True, kw_only=True)
-class DistillRequest:
-    student: Any
-    teachers: Sequence[Any]
-    unlabelled: Any
-    val: Any
-    train: Any
-    test: Any
-    recipe: StudentRecipe
-    draws: int | None
-    task: str | None
-    labels: Any
-    columns: Columns
-    loading: Reopening
-
-    def __post_init__(self) -> None:
-        check_count("draws", self.draws, optional=True)
-        if not isinstance(self.student, str | os.PathLike):
-            raise InputError(
-                "Give the student as a Hugging Face name or a folder, so that a run can be resumed from it."
-            )
-        if not self.teachers:
-            raise InputError("There is no teacher. Give each with --teacher; the vote needs three or more.")
-        for name in ("unlabelled", "val"):
-            if getattr(self, name) is None:
-                raise InputError(f"There are no {name} rows. Give them with --{name}.")
-        if self.train is None and self.recipe.labelled_epochs != 1:
-            raise InputError("--labelled-epochs has no effect without labelled rows. Add --train.")
-
-
 @dataclass(frozen=True)
 class School:
     """A request whose inputs have been read and found sound. `splits` and `parts` hold the labelled rows."""
 
-    request: DistillRequest
+    loading: Loading
     student: Student
     teachers: list[Teacher]
     splits: dict[str, Split]
@@ -77,19 +46,32 @@ class School:
     warnings: list[str]
 
 
-def check_distill(request: DistillRequest) -> School:
-    recipe = request.recipe
+def check_distill(
+    backbone: Any,
+    given: Sequence[Any],
+    draws: int | None,
+    rows: Splits,
+    recipe: StudentRecipe,
+    reading: Reading,
+    loading: Loading,
+) -> School:
+    check_count("draws", draws, optional=True)
+    if not given:
+        raise InputError("There is no teacher. Give each with --teacher; the vote needs three or more.")
+    if rows.train is None and recipe.labelled_epochs != 1:
+        raise InputError("--labelled-epochs has no effect without labelled rows. Add --train.")
+    source = locate_backbone(backbone, "student", loading.revision)
     records_folder()
-    declared = None if request.task is None else parse_task_kind(request.task)
-    names = None if request.labels is None else read_label_names(request.labels)
-    source = hub.locate(request.student)
-    tables = _open_tables(request)
-    teachers = open_teachers(request.teachers, request.loading, recipe.max_length)
-    task, teachers, warnings = agree_on_task(teachers, request.columns, tables["val"], names, declared)
-    if request.draws is not None:
-        teachers = with_draws(teachers, request.draws, recipe.seed)
+    declared = None if reading.task is None else parse_task_kind(reading.task)
+    names = None if reading.labels is None else read_label_names(reading.labels)
+    tables = _open_tables(rows, reading.columns)
+    reopening = Reopening(device=loading.device, trust_remote_code=loading.trust_remote_code)
+    teachers = open_teachers(given, reopening, recipe.max_length)
+    task, teachers, warnings = agree_on_task(teachers, reading.columns, tables["val"], names, declared)
+    if draws is not None:
+        teachers = with_draws(teachers, draws, recipe.seed)
 
-    splits = _read_splits(tables, request.columns, task)
+    splits = _read_splits(tables, reading.columns, task)
     notes = [split.rows.note for split in splits.values()]
     warnings += [warning for split in splits.values() for warning in split.rows.warnings]
     unlabelled = splits.pop("unlabelled")
@@ -118,16 +100,16 @@ def check_distill(request: DistillRequest) -> School:
     parts = {name: _taken(splits[part.split], part) for name, part in dealt.parts.items()}
     digest = str(derive(*sorted(identities)))
     syllabus = Syllabus(task, texts_of(unlabelled), parts.get("train"), parts["val"], digest, seen)
-    student = Student(source, recipe, syllabus, request.loading.trust_remote_code)
+    student = Student(source, recipe, syllabus, loading.trust_remote_code)
     warnings += dealt.warnings + _panel_warnings(teachers, identities, recipe.rule)
-    return School(request, student, teachers, splits, dealt, notes, warnings)
+    return School(loading, student, teachers, splits, dealt, notes, warnings)
 
 
-def _open_tables(request: DistillRequest) -> dict[str, Table]:
+def _open_tables(rows: Splits, columns: Columns) -> dict[str, Table]:
     tables = {}
     for name in ("unlabelled", "train", "val", "test"):
-        if (given := getattr(request, name)) is not None:
-            table = open_rows(given, name, "none", [request.columns])
+        if (given := getattr(rows, name)) is not None:
+            table = open_rows(given, name, "none", [columns])
             if not isinstance(table, Table):
                 raise InputError(
                     f"The {name} split is tensors, but distill reads text. Give a file or texts."

@@ -10,18 +10,20 @@ import torch
 from torch import Tensor
 
 from calibrant import metrics
+from calibrant.commands.distill import page
 from calibrant.commands.distill.costs import Effort, model_effort, teacher_efforts
 from calibrant.commands.distill.findings import ENSEMBLE, STUDENT, Entrant, assess
 from calibrant.commands.distill.panel import Calibration, Panel
 from calibrant.commands.distill.reading import School, texts_of
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.likelihood import likelihood_of
-from calibrant.core.options import Splits
+from calibrant.core.options import PathLike, Splits
 from calibrant.core.results import Results, header, strict
 from calibrant.core.task import Task
 from calibrant.engine.choices import choice_of
 from calibrant.engine.contest import Contest
 from calibrant.engine.request import Request
+from calibrant.engine.results import Comparison
 from calibrant.engine.setup import Checked, encode
 from calibrant.engine.training.runs import describe_run
 from calibrant.methods.registry import REFERENCE
@@ -32,10 +34,8 @@ from calibrant.sources.misreading import check_reading
 from calibrant.training.machine import Machine
 
 
-def run_distill(
-    school: School, machine: Machine, folder: Path, progress: Progress
-) -> tuple[Results, Contest]:
-    start, student = time.perf_counter(), school.student
+def run_distill(school: School, machine: Machine, out: PathLike, progress: Progress) -> Comparison:
+    start, student, folder = time.perf_counter(), school.student, Path(out).expanduser()
     syllabus, task = student.syllabus, student.syllabus.task
     run = machine.processes.on_main(lambda: student.finished(folder))
 
@@ -96,7 +96,7 @@ def run_distill(
         "train": run.history.seconds,
         "total": time.perf_counter() - start,
     }
-    return strict(results), graduate
+    return Comparison(page, strict(results), graduate)
 
 
 def _examine(task: Task, targets: Tensor, logits: Tensor) -> dict[str, float]:
@@ -111,11 +111,11 @@ def _examine(task: Task, targets: Tensor, logits: Tensor) -> dict[str, float]:
 
 def _recalibrate(school: School, machine: Machine, folder: Path, progress: Progress) -> Contest:
     """Open the student as it was saved, and fit a temperature to it as `fit` would."""
-    loading, dealt = school.request.loading, school.parts
+    loading, dealt = school.loading, school.parts
     request = Request(
         model=folder,
-        splits=Splits(val=school.request.val),
-        seed=school.request.recipe.seed,
+        splits=Splits(val=school.splits["val"]),
+        seed=school.student.recipe.seed,
         processes=machine.processes,
     )
     model = open_model(folder, device=loading.device, trust_remote_code=loading.trust_remote_code)

@@ -25,11 +25,12 @@ def evaluate(
         calibrant evaluate run last-week.csv --out check
     """
     from calibrant.commands.evaluate.run import run_evaluate
-    from calibrant.engine.results import Result, finished
+    from calibrant.engine.results import Result
+    from calibrant.engine.running import run_and_save
     from calibrant.scoring import page
     from calibrant.serving.predictor import open_predictor
 
-    return finished(
+    return run_and_save(
         "evaluate",
         out,
         lambda progress: Result(

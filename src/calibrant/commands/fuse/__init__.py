@@ -70,9 +70,10 @@ def fuse(
     """
     from calibrant.commands.fuse import page
     from calibrant.commands.fuse.run import run_fuse
-    from calibrant.engine.results import Comparison, finished
+    from calibrant.engine.results import Comparison
+    from calibrant.engine.running import run_and_save
 
-    return finished(
+    return run_and_save(
         "fuse",
         out,
         lambda progress: Comparison(page, *run_fuse(model, fusing, reading, loading, chance.seed, progress)),

@@ -25,7 +25,6 @@ from calibrant.engine.results import Result
 from calibrant.engine.running import run_and_save
 from calibrant.engine.training.runs import MODEL_FILES, describe_run
 from calibrant.models import TextInputs
-from calibrant.models.loading import hub
 from calibrant.models.loading.provenance import (
     MEMBERS,
     Seen,
@@ -36,7 +35,7 @@ from calibrant.models.loading.provenance import (
 )
 from calibrant.models.text.multiple_choice import is_language_model
 from calibrant.report import training as page
-from calibrant.training.backbones import open_tokenizer
+from calibrant.training.backbones import locate_backbone, open_tokenizer
 from calibrant.training.finetuning import Split, TrainingData, finetune_member
 from calibrant.training.machine import Machine
 from calibrant.training.recipes import FinetuneRecipe
@@ -56,13 +55,9 @@ def read_training_data(
 ) -> TrainingData:
     """A run that `out` holds settles whether the task is multiple choice."""
     records_folder()
-    if not isinstance(model, str | Path):
-        raise InputError(
-            "Give the model as a Hugging Face name or a folder, so that a run can be resumed from it."
-        )
     declared = None if reading.task is None or wants_options(reading.task) else parse_task_kind(reading.task)
     names = None if reading.labels is None else read_label_names(reading.labels)
-    source = hub.locate(model, revision=loading.revision)
+    source = locate_backbone(model, "model", loading.revision)
     train_table, val_table = read_table(train_rows, "train"), read_table(val_rows, "val")
     if _is_multiple_choice(source, train_table, reading, loading, head, out):
         task = option_task([train_table, val_table], reading.columns, names)

@@ -1,20 +1,19 @@
 """Estimate a predictor's quality over all rows, and find what predicts its failures."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
+from calibrant.commands.audit_errors import Settings
 from calibrant.commands.audit_errors.estimation.features import Features
 from calibrant.commands.audit_errors.estimation.lasso import LOGISTIC, LOSSES, Diverged
 from calibrant.commands.audit_errors.estimation.matrices import Matrix, side_by_side
 from calibrant.commands.audit_errors.estimation.means import Outcome
-from calibrant.commands.audit_errors.estimation.nuisance import check_model, cross_fitted
+from calibrant.commands.audit_errors.estimation.nuisance import cross_fitted
 from calibrant.commands.audit_errors.estimation.overlap import levelled
 from calibrant.commands.audit_errors.estimation.regression import regress
 from calibrant.core.errors import InputError
-from calibrant.core.settings import check_choice, check_count, check_number
 from calibrant.data import assign_folds
 from calibrant.metrics.bootstrap import effective_count
 from calibrant.metrics.calibration import equal_width
@@ -22,24 +21,6 @@ from calibrant.metrics.calibration import equal_width
 FOLDS = 5
 _ENOUGH_BLANKS = 3000
 _PROPENSITY_EDGES = (0, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    loss: str = "squared"
-    propensity_model: Any = "linear"
-    outcome_model: Any = "linear"
-    min_propensity: float | None = None
-    false_discovery_rate: float = 0.05
-    seed: int = 0
-
-    def __post_init__(self) -> None:
-        check_choice("loss", self.loss, LOSSES)
-        check_model("propensity_model", self.propensity_model)
-        check_model("outcome_model", self.outcome_model)
-        check_number("min_propensity", self.min_propensity, below=1, optional=True)
-        check_number("false_discovery_rate", self.false_discovery_rate, below=1)
-        check_count("seed", self.seed, least=0)
 
 
 class ErrorAudit:
