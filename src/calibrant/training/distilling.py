@@ -19,7 +19,7 @@ from calibrant.training.supervised import Order
 _WARMUP_SHARE = 0.06
 _LABELLED_RATE = 0.25  # of the peak, since that stage only adjusts a student that has learned the task
 
-Examiner = Callable[[Tensor], dict[str, float]]
+Validator = Callable[[Tensor], dict[str, float]]
 """From the student's logits on val to its scores, `loss` among them."""
 
 
@@ -39,7 +39,7 @@ class Stages(Schedule):
 
 
 @dataclass(frozen=True)
-class Material:
+class ScoredRows:
     """The unlabelled rows and then the labelled ones, which have the `targets`.
 
     `scores` are the teachers' calibrated logits, (rows, teachers, width), passed through `centred`.
@@ -70,15 +70,15 @@ class Distilling:
         learner: Learner,
         task: Task,
         rule: str,
-        material: Material,
+        scored: ScoredRows,
         orders: Sequence[tuple[Order, int]],
         val: TokenRows,
-        examine: Examiner,
+        examine: Validator,
         machine: Machine,
     ) -> None:
         self.module, self.rate_factor = learner.module, learner.rate_factor
         self._task, self._likelihood, self._rule = task, likelihood_of(task), vote.RULES[rule]
-        self._material, self._orders, self._machine = material, orders, machine
+        self._material, self._orders, self._machine = scored, orders, machine
         self._learner, self._val, self._examine = learner, val, examine
 
     def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
@@ -86,17 +86,17 @@ class Distilling:
         return unlabelled.step(step) if step < steps else labelled.step(step - steps)
 
     def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
-        material, index = self._material, torch.tensor(items)
+        scored, index = self._material, torch.tensor(items)
         module.eval()  # Dropout would put noise into the votes.
-        student = centred(self._likelihood, self._logits(module, material.rows, items))
-        teachers = material.scores[index].to(student.device)
-        if material.targets is None or items[0] < material.unlabelled:
+        student = centred(self._likelihood, self._logits(module, scored.rows, items))
+        teachers = scored.scores[index].to(student.device)
+        if scored.targets is None or items[0] < scored.unlabelled:
             target = self._rule(student, teachers)
         else:
-            labels = material.targets[index - material.unlabelled]
-            truth = self._likelihood.dense(labels, material.scores[index, 0]).to(student.device)
+            labels = scored.targets[index - scored.unlabelled]
+            truth = self._likelihood.dense(labels, scored.scores[index, 0]).to(student.device)
             target = vote.guided(student, teachers, truth, self._cross_entropies(teachers, truth))
-        tokens = sum(len(material.rows.columns["input_ids"][item]) for item in items)
+        tokens = sum(len(scored.rows.columns["input_ids"][item]) for item in items)
         return (student - target).square().mean(1).sum(), tokens
 
     def _cross_entropies(self, teachers: Tensor, truth: Tensor) -> Tensor:

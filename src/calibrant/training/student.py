@@ -18,7 +18,7 @@ from calibrant.models.loading.provenance import Seen
 from calibrant.models.opening import choose_max_length
 from calibrant.models.running.batching import TokenRows
 from calibrant.training.backbones import load_with_head, open_tokenizer, save_tokenizer
-from calibrant.training.distilling import Distilling, Examiner, Material, Stages
+from calibrant.training.distilling import Distilling, ScoredRows, Stages, Validator
 from calibrant.training.finetuning import Split, rows_digest
 from calibrant.training.learner import Learner
 from calibrant.training.loop import train
@@ -30,7 +30,7 @@ from calibrant.training.supervised import Order
 
 
 @dataclass(frozen=True)
-class Syllabus:
+class StudentData:
     """The rows that a student learns from. `teachers` is a hash of all that decides their scores."""
 
     task: Task
@@ -45,10 +45,10 @@ class Student:
     """A backbone under a new head. Making one checks the backbone and the recipe, and trains nothing."""
 
     def __init__(
-        self, source: str, recipe: StudentRecipe, syllabus: Syllabus, trust_remote_code: bool
+        self, source: str, recipe: StudentRecipe, data: StudentData, trust_remote_code: bool
     ) -> None:
-        self.source, self.recipe, self.syllabus = source, recipe, syllabus
-        task, options = syllabus.task, {"trust_remote_code": trust_remote_code}
+        self.source, self.recipe, self.data = source, recipe, data
+        task, options = data.task, {"trust_remote_code": trust_remote_code}
         with seeded(torch.device("cpu"), recipe.seed, "head"):
             classifier, head = load_with_head(source, task, recipe.head, **options)
         if recipe.blocks is not None:
@@ -59,34 +59,34 @@ class Student:
         self._settings: Mapping[str, Any] = asdict(recipe) | {
             "task": task.kind,
             "labels_hash": derive(*task.labels),
-            "teachers_hash": syllabus.teachers,
-            "unlabelled_rows_hash": rows_digest(syllabus.unlabelled),
-            "training_rows_hash": None if syllabus.train is None else syllabus.train.digest(),
-            "validation_rows_hash": syllabus.val.digest(),
+            "teachers_hash": data.teachers,
+            "unlabelled_rows_hash": rows_digest(data.unlabelled),
+            "training_rows_hash": None if data.train is None else data.train.digest(),
+            "validation_rows_hash": data.val.digest(),
             "starting_weights_hash": weights.fingerprint(classifier.base_model),
         }
-        self._learner = Learner(classifier, head, task, syllabus.val.targets)
+        self._learner = Learner(classifier, head, task, data.val.targets)
 
     def finished(self, folder: Path) -> Run | None:
         if run := finished_run(folder, self._settings):
-            self.syllabus.seen.remember(folder)  # It may come from another machine.
+            self.data.seen.remember(folder)  # It may come from another machine.
         return run
 
     def learn(
-        self, scores: Tensor, examine: Examiner, machine: Machine, folder: Path, progress: Progress
+        self, scores: Tensor, examine: Validator, machine: Machine, folder: Path, progress: Progress
     ) -> Run:
-        """Train into `folder`, or go on from its checkpoint. `scores` are as in `Material`."""
-        recipe, syllabus, learner = self.recipe, self.syllabus, self._learner
-        labelled = [] if syllabus.train is None else [syllabus.train.inputs]
-        rows, val = self._tokenise(syllabus.unlabelled, *labelled), self._tokenise(syllabus.val.inputs)
-        material = Material(rows, scores, None if syllabus.train is None else syllabus.train.targets)
+        """Train into `folder`, or go on from its checkpoint. `scores` are as in `ScoredRows`."""
+        recipe, data, learner = self.recipe, self.data, self._learner
+        labelled = [] if data.train is None else [data.train.inputs]
+        rows, val = self._tokenise(data.unlabelled, *labelled), self._tokenise(data.val.inputs)
+        scored = ScoredRows(rows, scores, None if data.train is None else data.train.targets)
         if recipe.freeze_embeddings:
             learner.freeze_embeddings()
         if recipe.head == "pooled":
             shuffled = generator(recipe.seed, "sample").permutation(len(scores))
             learner.standardise_states(rows, shuffled, machine.device)
 
-        orders = self._orders(material, machine)
+        orders = self._orders(scored, machine)
         (first, unlabelled_steps), steps = orders[0], sum(count for _, count in orders)
         schedule = Stages(
             steps=steps,
@@ -100,7 +100,7 @@ class Student:
             seed=recipe.seed,
             select=True,
         )
-        job = Distilling(learner, syllabus.task, recipe.rule, material, orders, val, examine, machine)
+        job = Distilling(learner, data.task, recipe.rule, scored, orders, val, examine, machine)
         history = train(job, schedule, machine, folder, self._settings, progress, "Distilling")
         facts = machine.describe() | {
             "model": self.source,
@@ -119,11 +119,11 @@ class Student:
         joined = {name: [row for part in columns for row in part[name]] for name in columns[0]}
         return self._learner.rows(joined, sum(truncated))
 
-    def _orders(self, material: Material, machine: Machine) -> list[tuple[Order, int]]:
+    def _orders(self, scored: ScoredRows, machine: Machine) -> list[tuple[Order, int]]:
         recipe = self.recipe
         micro_batch = recipe.micro_batch or machine.micro_batch(recipe.batch_size)
-        lengths = np.array([len(ids) for ids in material.rows.columns["input_ids"]])
-        stages = np.split(np.arange(len(lengths)), [material.unlabelled])
+        lengths = np.array([len(ids) for ids in scored.rows.columns["input_ids"]])
+        stages = np.split(np.arange(len(lengths)), [scored.unlabelled])
         orders: list[tuple[Order, int]] = []
         for rows, epochs in zip(stages, (recipe.epochs, recipe.labelled_epochs), strict=True):
             seed = derive(recipe.seed, "stage", len(orders))
@@ -134,7 +134,7 @@ class Student:
     def _save(self, staging: Path) -> None:
         self._learner.save(staging)
         save_tokenizer(self._tokenizer, self._length, staging)
-        self.syllabus.seen.remember(staging)
+        self.data.seen.remember(staging)
 
 
 @torch.no_grad()

@@ -3,9 +3,9 @@ import pytest
 import torch
 
 import calibrant
-from calibrant.commands.distill import panel as distill_panel
+from calibrant.commands.distill import scoring as distill_scoring
 from calibrant.commands.distill.costs import teacher_efforts
-from calibrant.commands.distill.panel import Calibration, Panel
+from calibrant.commands.distill.scoring import Calibration, TeacherScorer
 from calibrant.commands.distill.teachers import agree_on_task, open_teachers, with_draws
 from calibrant.core.encoded import no_progress
 from calibrant.core.likelihood import Bernoulli, Categorical
@@ -31,7 +31,7 @@ def opened(given, kind="multiclass", draws=None, names=None):
 
 def scored(*given, **options):
     task, teachers, warnings = opened(*given, **options)
-    return Panel(task, teachers, ALONE, no_progress).score("rows", TextInputs(TEXTS)), warnings
+    return TeacherScorer(task, teachers, ALONE, no_progress).score("rows", TextInputs(TEXTS)), warnings
 
 
 def efforts(*given, **options):
@@ -100,7 +100,7 @@ def test_a_teacher_of_another_task_is_refused(settings, message, tmp_path):
 
 
 def test_an_ensembles_members_are_teachers_however_the_rows_are_cut_up(ensemble, monkeypatch):
-    monkeypatch.setattr(distill_panel, "_ROWS_AT_ONCE", 5)
+    monkeypatch.setattr(distill_scoring, "_ROWS_AT_ONCE", 5)
     folder = ensemble()
     found, _ = scored([folder])
     members = [folder, folder / "members/2", folder / "members/3"]

@@ -27,14 +27,14 @@ from calibrant.training import finetuning
 from calibrant.training.backbones import locate_backbone
 from calibrant.training.recipes import StudentRecipe
 from calibrant.training.seeds import derive
-from calibrant.training.student import Student, Syllabus
+from calibrant.training.student import Student, StudentData
 
 log = logging.getLogger("calibrant")
 _LEAST_VOTERS = 3
 
 
 @dataclass(frozen=True)
-class School:
+class DistillSetup:
     """A request whose inputs have been read and found sound. `splits` and `parts` hold the labelled rows."""
 
     loading: Loading
@@ -54,7 +54,7 @@ def check_distill(
     recipe: StudentRecipe,
     reading: Reading,
     loading: Loading,
-) -> School:
+) -> DistillSetup:
     check_count("draws", draws, optional=True)
     if not given:
         raise InputError("There is no teacher. Give each with --teacher; the vote needs three or more.")
@@ -99,10 +99,10 @@ def check_distill(
     identities = [json.dumps(teacher.identity()) for teacher in teachers]
     parts = {name: _taken(splits[part.split], part) for name, part in dealt.parts.items()}
     digest = str(derive(*sorted(identities)))
-    syllabus = Syllabus(task, texts_of(unlabelled), parts.get("train"), parts["val"], digest, seen)
-    student = Student(source, recipe, syllabus, loading.trust_remote_code)
-    warnings += dealt.warnings + _panel_warnings(teachers, identities, recipe.rule)
-    return School(loading, student, teachers, splits, dealt, notes, warnings)
+    data = StudentData(task, texts_of(unlabelled), parts.get("train"), parts["val"], digest, seen)
+    student = Student(source, recipe, data, loading.trust_remote_code)
+    warnings += dealt.warnings + _teacher_warnings(teachers, identities, recipe.rule)
+    return DistillSetup(loading, student, teachers, splits, dealt, notes, warnings)
 
 
 def _open_tables(rows: Splits, columns: Columns) -> dict[str, Table]:
@@ -148,7 +148,7 @@ def _keys(split: Split, part: Part) -> tuple[list[str], list[str] | None]:
     return texts_of(split).take(rows).ids(), None if groups is None else [groups[row] for row in rows]
 
 
-def _panel_warnings(teachers: Sequence[Teacher], identities: Sequence[str], rule: str) -> list[str]:
+def _teacher_warnings(teachers: Sequence[Teacher], identities: Sequence[str], rule: str) -> list[str]:
     warnings = [
         f"The teacher {teacher.name} is the same as an earlier one, so it counts twice."
         for place, teacher in enumerate(teachers)

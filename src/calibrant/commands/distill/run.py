@@ -13,8 +13,8 @@ from calibrant import metrics
 from calibrant.commands.distill import page
 from calibrant.commands.distill.costs import Effort, model_effort, teacher_efforts
 from calibrant.commands.distill.findings import ENSEMBLE, STUDENT, Entrant, assess
-from calibrant.commands.distill.panel import Calibration, Panel
-from calibrant.commands.distill.reading import School, texts_of
+from calibrant.commands.distill.reading import DistillSetup, texts_of
+from calibrant.commands.distill.scoring import Calibration, TeacherScorer
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.options import PathLike, Splits
@@ -34,39 +34,39 @@ from calibrant.sources.misreading import check_reading
 from calibrant.training.machine import Machine
 
 
-def run_distill(school: School, machine: Machine, out: PathLike, progress: Progress) -> Comparison:
-    start, student, folder = time.perf_counter(), school.student, Path(out).expanduser()
-    syllabus, task = student.syllabus, student.syllabus.task
+def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress: Progress) -> Comparison:
+    start, student, folder = time.perf_counter(), checked.student, Path(out).expanduser()
+    data, task = student.data, student.data.task
     run = machine.processes.on_main(lambda: student.finished(folder))
 
-    panel = Panel(task, school.teachers, machine.processes, progress)
-    whole = {name: panel.score(name, texts_of(split)) for name, split in school.splits.items()}
+    scorer = TeacherScorer(task, checked.teachers, machine.processes, progress)
+    whole = {name: scorer.score(name, texts_of(split)) for name, split in checked.splits.items()}
     doubts = [
         doubt
         for name, logits in whole.items()
         for own in logits.unbind(1)
-        for doubt in check_reading(task, school.splits[name], own)
+        for doubt in check_reading(task, checked.splits[name], own)
     ]
-    parts = school.parts.parts
+    parts = checked.parts.parts
     scored = {name: whole[part.split][part.rows] for name, part in parts.items()}
-    calibration = Calibration(likelihood_of(task), scored["val"], syllabus.val.targets)
-    logits = None if run else panel.score("unlabelled", syllabus.unlabelled)
-    test_texts = texts_of(school.splits[parts["test"].split]).take(parts["test"].rows.tolist())
-    efforts = teacher_efforts(school.teachers, test_texts, machine.device)
-    voices = [voice for teacher in school.teachers for voice in teacher.voices]
-    school.teachers.clear()  # Their memory goes to the student.
+    calibration = Calibration(likelihood_of(task), scored["val"], data.val.targets)
+    logits = None if run else scorer.score("unlabelled", data.unlabelled)
+    test_texts = texts_of(checked.splits[parts["test"].split]).take(parts["test"].rows.tolist())
+    efforts = teacher_efforts(checked.teachers, test_texts, machine.device)
+    voices = [voice for teacher in checked.teachers for voice in teacher.voices]
+    checked.teachers.clear()  # Their memory goes to the student.
     scoring_seconds = time.perf_counter() - start
 
     if run is None:
         assert logits is not None
         logits = torch.cat([logits, scored["train"]]) if "train" in scored else logits
-        examine = partial(_examine, task, syllabus.val.targets)
+        examine = partial(_examine, task, data.val.targets)
         run = student.learn(calibration.rescale(logits), examine, machine, folder, progress)
-    graduate = _recalibrate(school, machine, folder, progress)
+    calibrated = _recalibrate(checked, machine, folder, progress)
 
-    effort = model_effort(graduate.setup.source, test_texts, machine.device)
+    effort = model_effort(calibrated.setup.source, test_texts, machine.device)
     teachers = _teachers(voices, efforts, calibration, scored["test"])
-    entrants = {STUDENT: _student(graduate, effort, run.history.seconds)} | teachers
+    entrants = {STUDENT: _student(calibrated, effort, run.history.seconds)} | teachers
     rows = {name: len(part) for name, part in parts.items()}
     results: Results = header("distill", student.recipe.seed) | {
         "model": student.source,
@@ -74,29 +74,29 @@ def run_distill(school: School, machine: Machine, out: PathLike, progress: Progr
         "labels": task.labels,
         "rule": student.recipe.rule,
         "selected": STUDENT,
-        "rows": {"unlabelled": len(syllabus.unlabelled)} | rows,
+        "rows": {"unlabelled": len(data.unlabelled)} | rows,
         "runs": [describe_run(run, selected=True)],
-        "notes": school.notes,
-        **assess(task, entrants, graduate.setup.parts["test"], student.recipe.seed),
+        "notes": checked.notes,
+        **assess(task, entrants, calibrated.setup.parts["test"], student.recipe.seed),
     }
     cut = f"Cut to {run.facts['max_length']} tokens: {run.facts['truncated']:,} of the student's training texts."
-    fits = [graduate.fitted[STUDENT].fit.warnings, (), *calibration.warnings]
+    fits = [calibrated.fitted[STUDENT].fit.warnings, (), *calibration.warnings]
     warnings = [
         *doubts,
-        *school.warnings,
-        *panel.warnings,
+        *checked.warnings,
+        *scorer.warnings,
         *[cut] * bool(run.facts["truncated"]),
         *_attributed(dict(zip(entrants, fits, strict=True))),
-        *graduate.predictor(STUDENT).package.policy.warnings,
+        *calibrated.predictor(STUDENT).package.policy.warnings,
     ]
     results["warnings"] += dict.fromkeys(warnings)
-    results["encoded_rows"] = panel.computed
+    results["encoded_rows"] = scorer.computed
     results["seconds"] = {
         "encode": scoring_seconds,
         "train": run.history.seconds,
         "total": time.perf_counter() - start,
     }
-    return Comparison(page, strict(results), graduate)
+    return Comparison(page, strict(results), calibrated)
 
 
 def _examine(task: Task, targets: Tensor, logits: Tensor) -> dict[str, float]:
@@ -109,34 +109,32 @@ def _examine(task: Task, targets: Tensor, logits: Tensor) -> dict[str, float]:
     }
 
 
-def _recalibrate(school: School, machine: Machine, folder: Path, progress: Progress) -> Contest:
+def _recalibrate(checked: DistillSetup, machine: Machine, folder: Path, progress: Progress) -> Contest:
     """Open the student as it was saved, and fit a temperature to it as `fit` would."""
-    loading, dealt = school.loading, school.parts
+    loading, dealt = checked.loading, checked.parts
     request = Request(
         model=folder,
-        splits=Splits(val=school.splits["val"]),
-        seed=school.student.recipe.seed,
+        splits=Splits(val=checked.splits["val"]),
+        seed=checked.student.recipe.seed,
         processes=machine.processes,
     )
     model = open_model(folder, device=loading.device, trust_remote_code=loading.trust_remote_code)
-    splits = {name: split for name, split in school.splits.items() if name != "train"}
+    splits = {name: split for name, split in checked.splits.items() if name != "train"}
     dealt = replace(dealt, parts={name: part for name, part in dealt.parts.items() if name != "train"})
-    source = Classifier(
-        task=school.student.syllabus.task, columns=splits["val"].rows.columns, models=(model,)
-    )
+    source = Classifier(task=checked.student.data.task, columns=splits["val"].rows.columns, models=(model,))
     setup = encode(Checked(request, source, splits, dealt), progress)
     return Contest(setup, {STUDENT: choice_of(REFERENCE).fit(setup.problem)}, saved_as={STUDENT: REFERENCE})
 
 
-def _student(graduate: Contest, effort: Effort, fit_seconds: float) -> Entrant:
-    temperature = graduate.fitted[STUDENT].fit.diagnostics["temperature"]
+def _student(calibrated: Contest, effort: Effort, fit_seconds: float) -> Entrant:
+    temperature = calibrated.fitted[STUDENT].fit.diagnostics["temperature"]
     return Entrant(
-        graduate.prediction(STUDENT, "test"),
+        calibrated.prediction(STUDENT, "test"),
         *effort,
         temperature,
         None,
         fit_seconds,
-        graduate.thresholds(STUDENT),
+        calibrated.thresholds(STUDENT),
     )
 
 

@@ -22,7 +22,7 @@ from calibrant.training.distilling import centred
 _ROWS_AT_ONCE = 32 * cache.SHARD_ROWS  # of which only the logits are kept
 
 
-class Panel:
+class TeacherScorer:
     """Scores rows with every teacher. `computed` counts the rows that a model had to be run on."""
 
     def __init__(
