@@ -27,3 +27,7 @@ class Targets(*reversed(SETTINGS)):  # type: ignore[misc]
     @property
     def needs_holdout(self) -> bool:
         return any(settings.guarantee(self) for settings in SETTINGS)
+
+    def wants_holdout(self, *, unlabelled: bool) -> bool:
+        """Whether a guarantee needs holdout rows, given that there are `unlabelled` ones or not."""
+        return self.needs_holdout
