@@ -30,6 +30,7 @@ from calibrant.models.running.dropout import dropout_on
 from calibrant.models.running.network import Network
 from calibrant.models.running.processes import ALONE, Processes
 from calibrant.models.running.workers import side_by_side, worker_count
+from calibrant.models.streamed import StreamedInputs
 from calibrant.models.text.multiple_choice import PromptTokenizer
 
 _COST = "cost"  # of a shard when it was first computed: its seconds, and the rows that were cut
@@ -115,6 +116,8 @@ class Model:
 
     def _check_unchanged(self) -> None:
         """The private copy shares its weights with a module that the user may go on training."""
+        if self.source is not None and self.adapter is None:  # Opened from files, so no one else holds it.
+            return
         edits = weights.edit_count(self._original)
         if edits != self._edits and self._current_fingerprint() != self.fingerprint:
             raise InputError(
@@ -171,7 +174,7 @@ class Model:
             advance(0)
             for span in spans(total):
                 shard = inputs.take(span)
-                assert isinstance(shard, TextInputs | TensorInputs)
+                assert isinstance(shard, TextInputs | TensorInputs | StreamedInputs)
                 parts = {name: part[span.start : span.stop] for name, part in whole.items()}
                 parts |= {LAYER + name: part[span.start : span.stop] for name, part in states.items()}
                 key = shard.digest() if store.enabled else ""
@@ -225,7 +228,9 @@ class Model:
             part.copy_(processes.total(part))
         return torch.tensor([seconds, rows.truncated], dtype=torch.float64)
 
-    def _all_agree(self, processes: Processes, shard: TextInputs | TensorInputs, cached: bool) -> bool:
+    def _all_agree(
+        self, processes: Processes, shard: TextInputs | TensorInputs | StreamedInputs, cached: bool
+    ) -> bool:
         """Whether every process has the shard in its cache."""
         if processes.count == 1:
             return cached
