@@ -17,6 +17,7 @@ from calibrant.models.loading.weights import float_type, private_copy
 from calibrant.models.running import batching
 from calibrant.models.running.batching import Batch, Batchable, ShapedRows, TokenRows
 from calibrant.models.running.families import Family
+from calibrant.models.streamed import StreamedInputs
 from calibrant.models.text.multiple_choice import OptionScorer, PromptTokenizer
 from calibrant.models.text.plain_text import PlainText
 from calibrant.models.text.tokenizer import Tokenizer
@@ -63,6 +64,8 @@ class Network:
 
     def rows(self, inputs: Inputs, first: int = 0) -> Batchable:
         """`first` is the index of the first of these rows in their split, for messages."""
+        if isinstance(inputs, StreamedInputs):
+            return inputs
         if isinstance(inputs, TextInputs):
             if self.tokenizer is None:
                 advice = "Pass tokenizer=, or give" if huggingface.reads_tokens(self.module) else "Give"
