@@ -78,7 +78,7 @@ class Distilling:
     ) -> None:
         self.module, self.rate_factor = learner.module, learner.rate_factor
         self._task, self._likelihood, self._rule = task, likelihood_of(task), vote.RULES[rule]
-        self._material, self._orders, self._machine = scored, orders, machine
+        self._scored, self._orders, self._machine = scored, orders, machine
         self._learner, self._val, self._examine = learner, val, examine
 
     def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
@@ -86,7 +86,7 @@ class Distilling:
         return unlabelled.step(step) if step < steps else labelled.step(step - steps)
 
     def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
-        scored, index = self._material, torch.tensor(items)
+        scored, index = self._scored, torch.tensor(items)
         module.eval()  # Dropout would put noise into the votes.
         student = centred(self._likelihood, self._logits(module, scored.rows, items))
         teachers = scored.scores[index].to(student.device)
