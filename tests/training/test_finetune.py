@@ -178,7 +178,7 @@ def test_no_guarantee_rests_on_rows_that_finetune_used(backbone, tmp_path):
     result = compare(tmp_path / "second", holdout=holdout, set_coverage=0.8, group_column="user", **others)
     assert result.results["splits"]["holdout"]["rows"] == 30
     assert any("Left out of holdout: 12" in warning for warning in result.warnings)
-    assert any("on 2 of the test rows" in warning for warning in result.warnings)
+    assert any("Left out of test: 2 of its rows" in warning for warning in result.warnings)
 
 
 def test_pairs_are_read_and_the_length_is_kept_with_the_model(backbone, tmp_path):
