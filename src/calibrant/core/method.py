@@ -100,7 +100,7 @@ class Problem:
 
     `folds` gives each val row's fold, from 0. `head` is the final linear layer as (width, features + 1), bias
     last. With a train split, a Gaussian likelihood's noise is that of the train residuals. `unlabelled` holds
-    inputs that have not been run.
+    inputs that have not been run, and `unlabelled_logits` runs them.
     """
 
     likelihood: Likelihood
@@ -112,6 +112,7 @@ class Problem:
     seed: int = 0
     shared: SharedWork = field(default_factory=SharedWork, compare=False, repr=False)
     unlabelled: Inputs | None = None
+    unlabelled_logits: Callable[[], Tensor] | None = None
 
     @property
     def all_folds(self) -> tuple[int, ...]:
