@@ -9,9 +9,11 @@ from calibrant.core.options import Chance, Loading, Prompting, Reading, Splits
 from calibrant.decisions.targets import Targets
 from calibrant.engine.choices import Choice
 from calibrant.engine.parts import FIXED_ROLES
+from calibrant.engine.searches import searched_rows
 from calibrant.models.adapters.files import merged_adapter
 from calibrant.models.ensemble import other_members
 from calibrant.models.loading.hub import located
+from calibrant.models.loading.provenance import Seen
 from calibrant.models.running.processes import ALONE, Processes
 from calibrant.sources.base import Given, Source
 from calibrant.sources.registry import source_for
@@ -29,6 +31,7 @@ class Request:
     targets: Targets = field(default_factory=Targets)
     seed: int = 0
     processes: Processes = ALONE
+    searched: Seen = field(default_factory=Seen)
     opener: Callable[[Given], Source] = source_for
 
     def __post_init__(self) -> None:
@@ -78,7 +81,13 @@ class Request:
         )
 
     def for_methods(self, choices: Iterable[Choice]) -> "Request":
-        """If one of these methods needs it, with the adapter that `finetune` merged into the model."""
+        """If one of these methods needs it, with the adapter that `finetune` merged into the model.
+
+        A guarantee also has to know the rows that their settings were tuned on.
+        """
+        choices = list(choices)
+        if self.targets.needs_holdout and self.opener is source_for:
+            self = replace(self, searched=searched_rows(choices))
         if self.loading.adapter is None and any(choice.entry.needs == "adapter" for choice in choices):
             return replace(self, loading=replace(self.loading, adapter=merged_adapter(self.model)))
         return self

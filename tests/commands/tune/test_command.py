@@ -91,6 +91,8 @@ def test_a_method_is_tuned_for_compare_without_its_test_rows(model, fits, tmp_pa
     )
     test = set(rows(60, 1).text[compared.predictions("map").index])
     assert test and not test & set(fits[-1][1].val.inputs.texts)
+    with pytest.raises(calibrant.InputError, match="Give fresh labelled rows with --holdout"):
+        calibrant.compare(model, **splits, config=out / "config.json", min_accuracy=0.5)
 
 
 class Killed(BaseException):

@@ -15,6 +15,8 @@ from calibrant.core.encoded import Progress
 from calibrant.core.files import atomic
 from calibrant.core.results import Results, header, strict
 from calibrant.data.cells import counted
+from calibrant.engine.choices import choice_of
+from calibrant.engine.searches import remember_search
 from calibrant.search.carbs import CHEAP_QUANTILE, RANDOM_RUNS
 from calibrant.search.front import Group, Run, find_front, front_line
 from calibrant.search.sampler import COST
@@ -71,6 +73,7 @@ def run_tune(
         )
     else:
         results["config"] = {f"{target.name}-tuned": {"method": target.name} | best["settings"]}
+        remember_search(choice_of(results["config"][f"{target.name}-tuned"]), target.scored_rows)
         with atomic(folder / CONFIG) as temporary:
             temporary.write_text(json.dumps(results["config"], indent=1) + "\n", encoding="utf-8")
     results["verdict"] = _verdict(results)

@@ -21,6 +21,7 @@ from calibrant.engine.training.pretrain import check_pretrain, run_pretrain
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.registry import Entry
 from calibrant.models.inputs import hash_tensors
+from calibrant.models.loading.provenance import hashes_of
 from calibrant.training.machine import find_machine
 from calibrant.training.presets import PRESETS, Preset
 from calibrant.training.recipes import FinetuneRecipe, PretrainRecipe
@@ -52,6 +53,7 @@ class Target:
     untuned: Outcome | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    scored_rows: frozenset[str] = frozenset()
 
 
 def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Progress) -> Target:
@@ -72,7 +74,7 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
     if obstacle := choice.obstacle(checked.source):
         raise NotApplicable(f"{entry.name} does not apply here. {obstacle}")
     setup = encode(checked, progress)
-    problem = setup.problem
+    problem, ids = setup.problem, checked.splits["val"].ids()
 
     def fit(settings: Settings, seed: int) -> tuple[Outcome, Settings]:
         # Nothing is shared between trials, so each pays for all of its own work.
@@ -100,6 +102,7 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
             f"part: they are the test rows of compare with --seed {request.seed} and no --test.",
         ],
         warnings=setup.warnings,
+        scored_rows=hashes_of([ids[row] for row in checked.partition.parts["val"].rows], None),
     )
 
 
