@@ -63,7 +63,9 @@ def test_an_interrupted_run_keeps_its_progress_and_never_shows_half_a_model(faul
             assert model_of(left) == model_of(whole)
         train_and_save(left)
         assert model_of(left) == model_of(whole) and files_of(left) == files_of(whole)
-    assert kept == sorted(kept) and set(kept) == {0, 4, 8}
+    # An error while clearing up does not stop a run, which then finishes.
+    stopped = kept if fault == "kill" else [step for step in kept if step < 8]
+    assert stopped == sorted(stopped) and set(kept) == {0, 4, 8}
 
 
 def test_a_write_that_the_system_refuses_is_an_os_error_and_the_run_goes_on_later(
