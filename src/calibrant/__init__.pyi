@@ -19,6 +19,7 @@ from calibrant.commands.methods import list_methods as list_methods
 from calibrant.commands.predict import load as load
 from calibrant.commands.predict import predict as predict
 from calibrant.commands.pretrain import pretrain as pretrain
+from calibrant.commands.serve import serve as serve
 from calibrant.commands.study_emotions import study_emotions as study_emotions
 from calibrant.commands.tune import tune as tune
 from calibrant.core.errors import InputError as InputError

@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 SECTIONS = {
-    "Calibrate a model, and use it": ("demo", "compare", "predict", "evaluate", "export", "methods"),
+    "Calibrate a model, and use it": ("demo", "compare", "predict", "evaluate", "serve", "export", "methods"),
     "Other kinds of model and label": ("answer", "fuse"),
     "Examine a model": ("audit errors", "audit tempering", "audit bias"),
     "Train": ("finetune", "distill", "tune", "pretrain"),

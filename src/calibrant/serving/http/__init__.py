@@ -1,0 +1,1 @@
+"""A predictor behind HTTP: body → `requests` → `batcher` → `answering` → `replies`."""
