@@ -62,6 +62,9 @@ class Encoded:
     of an ensemble's other models, (rows, models, width). Rows with the same value in `groups` are duplicates or
     relatives, and always fall on the same side of a split. `variance`, (rows, width), is there only if a
     `Watcher` followed the pass.
+
+    Where a source's unit is smaller than a row of the user's, as an entity is, each row here is one unit, and
+    `owners` gives the position of the user's row that it came from. That row may have any number of them.
     """
 
     logits: Tensor
@@ -72,6 +75,7 @@ class Encoded:
     groups: Tensor | None = None
     inputs: Inputs | None = None
     variance: Tensor | None = None
+    owners: Tensor | None = None
 
     def __len__(self) -> int:
         return len(self.logits)

@@ -41,7 +41,8 @@ TableLike: TypeAlias = str | os.PathLike[str] | pd.DataFrame | Dataset | Sequenc
 
 _WHOLE = 2**18  # rows at a time, when all are wanted
 _REFUSED = {".pkl", ".pickle", ".pt", ".pth", ".numbers", ".pdf", ".docx", ".7z", ".rar"}
-_READERS: dict[str, Callable[[Path, int], Iterator[Table]]] = {
+Reader: TypeAlias = Callable[[Path, int], Iterator[Table]]
+_READERS: dict[str, Reader] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], read_json),
     **dict.fromkeys([".xlsx", ".xlsm", ".xls", ".xlsb", ".ods"], read_workbook),
     **dict.fromkeys([".parquet", ".pq"], read_parquet),
@@ -50,9 +51,11 @@ _READERS: dict[str, Callable[[Path, int], Iterator[Table]]] = {
 }
 
 
-def read_table(source: TableLike, name: str, expected: Expected | None = None) -> Table:
-    """All the rows. `name` is the split's, for messages about data in memory."""
-    chunks = list(stream_table(source, name, _WHOLE, expected))
+def read_table(
+    source: TableLike, name: str, expected: Expected | None = None, plain: Reader = read_delimited
+) -> Table:
+    """All the rows. `name` is the split's, for messages about data in memory. `plain` reads files of plain text."""
+    chunks = list(stream_table(source, name, _WHOLE, expected, plain))
     origins = {chunk.origins[0].name: chunk.origins[0] for chunk in chunks}
     parts = [np.full(len(chunk), list(origins).index(chunk.origins[0].name)) for chunk in chunks]
     return Table(
@@ -65,11 +68,15 @@ def read_table(source: TableLike, name: str, expected: Expected | None = None) -
 
 
 def stream_table(
-    source: TableLike, name: str, chunk_rows: int = 4096, expected: Expected | None = None
+    source: TableLike,
+    name: str,
+    chunk_rows: int = 4096,
+    expected: Expected | None = None,
+    plain: Reader = read_delimited,
 ) -> Iterator[Table]:
     """The same rows in chunks, all with the same columns."""
     first: Table | None = None
-    for part_name, chunks in _parts(source, name, chunk_rows):
+    for part_name, chunks in _parts(source, name, chunk_rows, plain):
         empty = True
         for chunk in filter(len, settled(chunks, expected or Expected())):
             empty, first = False, first or chunk
@@ -79,14 +86,18 @@ def stream_table(
 
 
 def stream_inputs(
-    source: TableLike, usual: Collection[str | None], chunk_rows: int = 4096, labels: Collection[str] = ()
+    source: TableLike,
+    usual: Collection[str | None],
+    chunk_rows: int = 4096,
+    labels: Collection[str] = (),
+    plain: Reader = read_delimited,
 ) -> Iterator[Table]:
     """Rows to predict on, where a file may be only a header. If all are, the one table that comes is empty.
 
     `usual` holds names of columns that the predictor reads, by which a lone line is known to be a header.
     """
     first = empty = None
-    for part_name, chunks in _parts(source, "input", chunk_rows):
+    for part_name, chunks in _parts(source, "input", chunk_rows, plain):
         remaining = settled(chunks, Expected(usual, labels, labelled=False))
         if (opening := next(remaining, None)) is None or not opening.names:
             raise InputError(f"{part_name} has no rows of data and no header. Give it one or the other.")
@@ -125,13 +136,13 @@ def _with_columns_of(first: Table, chunk: Table) -> Table:
     return replace(chunk, frame=chunk.frame[matched].set_axis(first.names, axis=1))
 
 
-def _parts(source: Any, name: str, chunk_rows: int) -> list[tuple[str, Iterable[Table]]]:
+def _parts(source: Any, name: str, chunk_rows: int, plain: Reader) -> list[tuple[str, Iterable[Table]]]:
     patterns = [source] if isinstance(source, str | os.PathLike) else source
     if patterns is not source or (
         isinstance(source, list | tuple) and any(isinstance(item, os.PathLike) for item in source[:_WHOLE])
     ):
         paths = dict.fromkeys(path for pattern in patterns for path in _expand(pattern))
-        return [(str(path), _reader(path)(path, chunk_rows)) for path in paths]
+        return [(str(path), _reader(path, plain)(path, chunk_rows)) for path in paths]
     label = f"The {name} data"
     if isinstance(source, pd.DataFrame):
         return [(label, _frame_tables(source, label, chunk_rows))]
@@ -167,13 +178,13 @@ def _expand(pattern: str | os.PathLike[str]) -> list[Path]:
     raise InputError(f"{what} {path}. Check the spelling and the working folder, {Path.cwd()}.")
 
 
-def _reader(path: Path) -> Callable[[Path, int], Iterator[Table]]:
+def _reader(path: Path, plain: Reader) -> Reader:
     suffix = format_suffix(path)
     if suffix in _REFUSED:
         raise InputError(
             f"{path}: {suffix} files cannot be read. Save it as CSV, JSON Lines, Parquet or xlsx."
         )
-    return _READERS.get(suffix, read_delimited)
+    return _READERS.get(suffix, plain)
 
 
 def _frame_tables(frame: pd.DataFrame, name: str, chunk_rows: int) -> Iterator[Table]:

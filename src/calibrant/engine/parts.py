@@ -32,8 +32,12 @@ class Part:
 
     def of(self, whole: Encoded) -> Encoded:
         """Its own among the encoded rows of its split."""
-        rows = whole if len(self) == len(whole) else whole.take(torch.from_numpy(self.rows))
-        return replace(rows, groups=torch.from_numpy(self.groups))
+        chosen, groups = self.rows, self.groups
+        if whole.owners is not None:
+            chosen = np.flatnonzero(np.isin(whole.owners.numpy(), self.rows))
+            groups = self.groups[self.rows.searchsorted(whole.owners.numpy()[chosen])]
+        rows = whole if len(chosen) == len(whole) else whole.take(torch.from_numpy(chosen))
+        return replace(rows, groups=torch.from_numpy(groups))
 
     def where(self, chosen: np.ndarray, role: str | None = None) -> "Part":
         return replace(self, role=role or self.role, rows=self.rows[chosen], groups=self.groups[chosen])

@@ -35,8 +35,6 @@ class Request:
     opener: Callable[[Given], Source] = source_for
 
     def __post_init__(self) -> None:
-        if self.reading.label_map is not None and not self.splits.shift:
-            raise InputError("--label-map is for shifted sets, and there is none. Add --shift NAME=FILE.")
         if self.splits.val is None:
             raise InputError("There is no val split. Give labelled rows that the model was not trained on.")
         for role, named in self._named.items():

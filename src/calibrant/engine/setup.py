@@ -2,17 +2,24 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from calibrant.core.encoded import Encoded, Inputs, Progress
+from calibrant.core.errors import InputError
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.method import Problem
-from calibrant.data import Columns, assign_folds, read_label_map
+from calibrant.core.prediction import Prediction
+from calibrant.core.results import Results
+from calibrant.data import Columns, assign_folds
+from calibrant.decisions.policy import Policy
 from calibrant.engine.choices import Choice
 from calibrant.engine.parts import FIXED_ROLES, FOLDS, Partition, partition, usable_unlabelled
 from calibrant.engine.request import Request
+from calibrant.scoring.units import count_units
 from calibrant.sources.base import Cost, Run, Source
 from calibrant.sources.misreading import check_not_soft_labels, check_reading
 from calibrant.sources.rows import Split
@@ -51,15 +58,40 @@ class Setup:
     def source(self) -> Source:
         return self.checked.source
 
+    def places(self, name: str) -> np.ndarray:
+        """For each encoded row of a part, the position in its file of the row that it came from."""
+        owners = self.parts[name].owners
+        return self.checked.partition.parts[name].rows if owners is None else owners.numpy()
+
+    def unit_results(self, policy: Policy, prediction: Callable[[str], Prediction]) -> Results:
+        """Precision and recall on test and the shifted sets, if the model has to find its units."""
+        counts = {}
+        for name, part in self.checked.partition.parts.items():
+            if (
+                part.role in ("test", "shift")
+                and (sought := self.checked.splits[part.split].sought) is not None
+            ):
+                rows = self.parts[name]
+                owners, columns = (
+                    part.rows.searchsorted(self.places(name)),
+                    policy.apply(rows, prediction(name)),
+                )
+                counts[name] = count_units(
+                    rows.y, owners, columns, sought[part.rows], part.groups, self.problem.seed
+                )
+        return {"units": {"name": self.source.units, "splits": counts}} if counts else {}
+
 
 def check(request: Request, *, needs_test: bool) -> Checked:
     given, roles, columns = request.given(), request.roles, request.reading.columns
     source = request.opener(given)
     opened = given.opened(type(source))
     request.targets.check(source.task)
-    label_map = (
-        None if request.reading.label_map is None else read_label_map(request.reading.label_map, source.task)
-    )
+    label_map = None
+    if request.reading.label_map is not None:
+        if source.units is None and not request.splits.shift:
+            raise InputError("--label-map is for shifted sets, and there is none. Add --shift NAME=FILE.")
+        source, label_map = source.mapped(request.reading.label_map)
     val = source.read(opened["val"], "val", "required", columns)
     source, splits = replace(source, columns=val.rows.columns), dict.fromkeys(roles, val)
     for name, role in roles.items():
@@ -106,6 +138,8 @@ def encode(checked: Checked, progress: Progress) -> Setup:
         warnings += source.truncation_warning(name, costs[name].truncated)
         parts |= {key: part.of(whole) for key, part in checked.partition.parts.items() if part.split == name}
     parts = {name: parts[name] for name in checked.partition.parts}
+    if source.units is not None:
+        _check_found(source.units, parts)
     if source.learns:
         source = source.learn(parts["train"], request.seed)
         parts = {name: source.finish(rows) for name, rows in parts.items()}
@@ -127,3 +161,13 @@ def encode(checked: Checked, progress: Progress) -> Setup:
     return Setup(
         replace(checked, source=source), problem, parts, costs, time.perf_counter() - start, warnings
     )
+
+
+def _check_found(units: str, parts: dict[str, Encoded]) -> None:
+    for name, rows in parts.items():
+        assert rows.groups is not None
+        if (count := len(rows.groups.unique())) < (FOLDS if name == "val" else 1):
+            raise InputError(
+                f"The model finds {units} in {count} distinct rows of {name}, too few to go on. Give more rows that "
+                "have some; a few hundred are a good start."
+            )

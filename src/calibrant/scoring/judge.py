@@ -86,7 +86,10 @@ class Judge:
     def mistakes(
         self, prediction: Prediction, thresholds: Tensor | None, numbers: Sequence[int]
     ) -> list[Results]:
-        """The most confident errors. `numbers` gives each row's place in its file."""
+        """The most confident errors. `numbers` gives each row's place in its file.
+
+        Inputs with a `describe(row)` have the last word on how one of their rows is shown.
+        """
         if self.task.kind == "regression":
             return []
         prediction, targets = self.pooled(prediction), self.rows.y
@@ -98,6 +101,7 @@ class Judge:
         truths = label_names(self.task, targets[worst])
         answers = label_names(self.task, metrics.predicted(self.task, prediction, thresholds)[worst])
         texts = getattr(self.rows.inputs, "texts", None)
+        describe = getattr(self.rows.inputs, "describe", lambda row: {})
         return [
             {
                 "row": numbers[row],
@@ -107,6 +111,7 @@ class Judge:
                 "confidence": sure[row].item(),
                 "map_confidence": None if before is None else before[row].item(),
             }
+            | describe(row)
             for row, truth, answer in zip(worst.tolist(), truths, answers, strict=True)
         ]
 

@@ -15,7 +15,7 @@ from calibrant.core.signature import public
 from calibrant.data import Columns, Table
 from calibrant.models.running.processes import ALONE, Processes
 from calibrant.sources.base import Cost, Run
-from calibrant.sources.frames import beside
+from calibrant.sources.frames import beside, by_row
 from calibrant.sources.rows import Split
 from calibrant.storage.package import Package, save_package
 from calibrant.storage.records import predictor_folder, read_record
@@ -43,7 +43,10 @@ class Predictor:
 
     @public(without=Reading.of_labels)
     def predict(self, data: Annotated[Any, Option("FILE", "")], *, reading: Reading) -> pd.DataFrame:
-        """The rows of `data`, in order and with their own columns, and the predictions beside them."""
+        """The rows of `data`, in order and with their own columns, and the predictions beside them.
+
+        A tagger repeats a row for each of its entities.
+        """
         return self.whole(data, reading.columns)
 
     def save(self, path: PathLike, *, include_model: bool = False) -> None:
@@ -74,21 +77,37 @@ class Predictor:
             layers=self.layers, cache=cache, progress=progress, processes=processes, watcher=fitted.watcher
         )
         encoded, cost = self.source.encode(split, run)
+        if not len(encoded):
+            return encoded, Prediction(encoded.logits, encoded.logits.sum(1)), cost
         return encoded, fitted.predict(encoded, self.source.runner), cost
 
     def frame(self, encoded: Encoded, prediction: Prediction) -> pd.DataFrame:
+        if not len(encoded):
+            return self._no_rows()
         return self.source.frame(encoded, prediction, self.package.policy.apply(encoded, prediction))
 
+    def _no_rows(self) -> pd.DataFrame:
+        return self.frame(*self.run(self.source.sample())[:2])[:0]
+
     def whole(self, data: Any, columns: Columns, processes: Processes = ALONE) -> pd.DataFrame:
-        frame = pd.concat(self.frames(data, columns, processes), ignore_index=True)
-        return frame.set_axis(data.index) if isinstance(data, pd.DataFrame | pd.Series) else frame
+        frame = pd.concat(self.frames(data, columns, processes))
+        if self.source.units is None:
+            frame = frame.reset_index(drop=True)
+        return (
+            frame.set_axis(data.index.take(frame.index))
+            if isinstance(data, pd.DataFrame | pd.Series)
+            else frame
+        )
 
     def frames(self, data: Any, columns: Columns, processes: Processes = ALONE) -> Iterator[pd.DataFrame]:
-        """The input's rows with their predictions, a chunk at a time."""
-        truncated, warned = 0, set[str]()
+        """The input's rows with their predictions, a chunk at a time, indexed by their positions in it.
+
+        Where the unit is smaller than a row, the row is repeated for each. One with none stays, beside blanks.
+        """
+        done, truncated, warned = 0, 0, set[str]()
         for number, chunk in enumerate(self.source.stream(data, columns)):
             if isinstance(chunk, Table) and not len(chunk):
-                yield beside(chunk.frame, self.frame(*self.run(self.source.sample())[:2])[:0])
+                yield beside(chunk.frame, self._no_rows())
                 return
             split = self.source.read(chunk, "input", "none", columns)
             if number == 0:  # Later chunks are read as the first was.
@@ -100,7 +119,14 @@ class Predictor:
             encoded, prediction, cost = self.run(split, processes=processes)
             truncated += cost.truncated
             frame = self.frame(encoded, prediction)
-            yield beside(chunk.frame, frame) if isinstance(chunk, Table) else frame
+            if encoded.owners is not None:
+                frame = by_row(frame, encoded.owners, len(split))
+            places, done = frame.index + done, done + len(split)
+            if isinstance(chunk, Table):
+                frame = beside(
+                    chunk.frame if encoded.owners is None else chunk.frame.iloc[frame.index], frame
+                )
+            yield frame.set_axis(places)
         for warning in self.source.truncation_warning("input", truncated):
             log.warning(warning)
 

@@ -20,7 +20,7 @@ from calibrant.core.options import Loading, Prompting, Reading, Reopening
 from calibrant.core.prediction import Prediction
 from calibrant.core.records import UNSAVED, Record
 from calibrant.core.task import Task, TaskKind, parse_task_kind
-from calibrant.data import Columns, LabelMap, Table, read_label_names, stream_inputs
+from calibrant.data import Columns, LabelMap, Table, read_label_map, read_label_names, stream_inputs
 from calibrant.data.columns import free_columns
 from calibrant.data.targets.labels import LabelColumns, locate_labels
 from calibrant.models import Model
@@ -101,6 +101,8 @@ class Source(Record, ABC):
 
     learns: ClassVar[bool] = False
     """Whether it has no outputs until `learn` has seen a train split."""
+    units: ClassVar[str | None] = None
+    """What it finds in a row, such as "entities", if its unit is smaller than one: see `Encoded.owners`."""
     open_rows = staticmethod(open_rows)
 
     # Opening
@@ -117,6 +119,10 @@ class Source(Record, ABC):
 
     def learn(self, train: Encoded, seed: int) -> Self:
         raise NotImplementedError
+
+    def mapped(self, label_map: Any) -> tuple[Self, LabelMap | None]:
+        """What --label-map makes of it, and the coarse labels that shifted rows may then have."""
+        return self, read_label_map(label_map, self.task)
 
     def for_method(self, fitted: FittedMethod) -> Self:
         """Without what this method does not need."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from itertools import compress
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
@@ -49,6 +50,17 @@ def prediction_frame(task: Task, prediction: Prediction, decided: Mapping[str, T
             names = [name] if len(task.labels) == 1 else [f"{name}_{label}" for label in task.labels]
             columns |= dict(zip(names, values.numpy().T, strict=True))
     return pd.DataFrame(columns)
+
+
+def by_row(units: pd.DataFrame, owners: Tensor, rows: int) -> pd.DataFrame:
+    """Units in the order of their rows and indexed by them, with a blank one for each row that has none."""
+    nullable = {"i": "Int64", "b": "boolean"}
+    units = units.astype(
+        {name: nullable[kind.kind] for name, kind in units.dtypes.items() if kind.kind in nullable}
+    )
+    places = np.concatenate([owners.numpy(), np.setdiff1d(np.arange(rows), owners.numpy())])
+    order = places.argsort(kind="stable")
+    return units.reindex(order).set_axis(places[order])
 
 
 def beside(given: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:

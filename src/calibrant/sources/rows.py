@@ -44,6 +44,11 @@ class Split:
         return None if self.rows.targets is None else torch.tensor(self.rows.targets)
 
     @property
+    def sought(self) -> np.ndarray | None:
+        """How many units each labelled row truly holds, where the model has to find them."""
+        return None
+
+    @property
     def strata(self) -> np.ndarray:
         """What to spread evenly when labelled rows are dealt into parts."""
         assert self.rows.targets is not None
