@@ -26,6 +26,10 @@ def loaded(job, tmp_path_factory):
     return calibrant.load(folder, **job.load)
 
 
+def units(predictor, rows):
+    return predictor.predict(rows)["confidence"].count() if predictor.source.units else len(rows)
+
+
 def test_every_source_has_a_case():
     define_records()
     assert {tag for tag, kind in RECORD_TYPES.items() if issubclass(kind, Source)} == set(CASES)
@@ -36,13 +40,17 @@ def test_a_loaded_predictor_gives_the_reported_predictions(job, loaded):
         columns=["question", "correct"], errors="ignore"
     )
     predicted = loaded.predict(job.test)
-    pd.testing.assert_frame_equal(predicted[job.test.columns], job.test, check_dtype=False)
+    given = predicted[job.test.columns]
+    if loaded.source.units:  # A row is repeated for each of its units, and has blanks if there are none.
+        given, predicted = given[~given.index.duplicated()], predicted.dropna(subset="confidence")
+        predicted = predicted.astype(reported.dtypes)
+    pd.testing.assert_frame_equal(given, job.test, check_dtype=False)
     pd.testing.assert_frame_equal(predicted[reported.columns], reported, atol=1e-3, check_index_type=False)
 
 
 def test_a_row_does_not_depend_on_the_others_or_on_its_label(job, loaded):
     whole, alone = loaded.predict(job.test), loaded.predict(job.test.drop(columns=job.label)[7:8])
-    pd.testing.assert_frame_equal(whole[alone.columns][7:8], alone, atol=1e-3)
+    pd.testing.assert_frame_equal(whole.loc[[7], alone.columns], alone, atol=1e-3)
 
 
 def test_no_rows_give_the_same_columns(job, loaded):
@@ -55,7 +63,9 @@ def test_evaluate_gives_the_reported_figures_and_needs_no_labels(job, loaded):
     for key in ("nll", "accuracy"):
         assert found[key]["value"] == pytest.approx(reported[key]["value"], abs=1e-3)
     blind = calibrant.evaluate(loaded, job.test.drop(columns=job.label))
-    assert "accuracy is unknown" in blind.verdict and blind.results["drift"]["rows"] == len(job.test)
+    assert "accuracy is unknown" in blind.verdict and blind.results["drift"]["rows"] == units(
+        loaded, job.test
+    )
 
 
 def test_audit_errors_takes_some_of_the_labels(job, loaded):
@@ -64,7 +74,7 @@ def test_audit_errors_takes_some_of_the_labels(job, loaded):
         loaded, job.test.assign(**{job.label: job.test[job.label].where(known)})
     ).results
     scored = calibrant.evaluate(loaded, job.test[known]).results["methods"][loaded.method]["metrics"]["test"]
-    assert audited["labelled"] == known.sum()
+    assert audited["labelled"] == units(loaded, job.test[known])
     assert audited["naive"]["accuracy"]["value"] == pytest.approx(scored["accuracy"]["value"])
 
 

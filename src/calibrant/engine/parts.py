@@ -94,13 +94,14 @@ def partition(
     ):
         if spent.all():
             raise InputError(
-                f"The model was trained or its checkpoint chosen on every row of {parts['holdout'].split}, "
-                "so no guarantee can rest on them. Give fresh labelled rows with --holdout."
+                f"The model was trained, or its checkpoint or settings chosen, on every row of "
+                f"{parts['holdout'].split}, so no guarantee can rest on them. Give fresh labelled rows with "
+                "--holdout."
             )
         parts["holdout"] = parts["holdout"].where(~spent)
         warnings.append(
-            f"Left out of holdout: {spent.sum():,} of its rows, on which the model was trained or its "
-            f"checkpoint chosen, because {_UNTOUCHED}."
+            f"Left out of holdout: {spent.sum():,} of its rows, on which the model was trained, or its "
+            f"checkpoint or settings chosen, because {_UNTOUCHED}."
         )
 
     def seen(name: str, *others: str) -> np.ndarray:

@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 import torch
@@ -37,7 +38,12 @@ class Checked:
     source: Source
     splits: dict[str, Split]
     partition: Partition
-    unlabelled: Inputs | None = None
+    pool: Split | None = None
+    """The unlabelled rows that may be used."""
+
+    @property
+    def unlabelled(self) -> Inputs | None:
+        return None if self.pool is None else self.pool.inputs
 
     def obstacle(self, choice: Choice) -> str | None:
         return choice.obstacle(self.source, self.splits["val"].inputs)
@@ -106,8 +112,19 @@ def check(request: Request, *, needs_test: bool) -> Checked:
             )
         log.info(splits[name].rows.note)
     pool = splits.pop("unlabelled", None)
-    needs = {"test": needs_test, "holdout": request.targets.needs_holdout, "train": source.learns}
-    parts = partition(source.task, splits, roles, source.seen(), [n for n in needs if needs[n]], request.seed)
+    needs = {
+        "test": needs_test,
+        "holdout": request.targets.wants_holdout(unlabelled=pool is not None),
+        "train": source.learns,
+    }
+    parts = partition(
+        source.task,
+        splits,
+        roles,
+        source.seen() | request.searched,
+        [n for n in needs if needs[n]],
+        request.seed,
+    )
     if "train" not in parts.parts and source.runner is not None:
         parts.notes.append(
             "No train split was given, so posteriors, probes and banks are cross-fitted on val."
@@ -116,7 +133,7 @@ def check(request: Request, *, needs_test: bool) -> Checked:
         return Checked(request, source, splits, parts)
     inputs, warnings = usable_unlabelled(pool, parts, splits)
     parts.warnings.extend([*pool.rows.warnings, *warnings])
-    return Checked(request, source, splits, parts, inputs)
+    return Checked(request, source, splits, parts, replace(pool, inputs=inputs))
 
 
 def encode(checked: Checked, progress: Progress) -> Setup:
@@ -127,7 +144,7 @@ def encode(checked: Checked, progress: Progress) -> Setup:
     for name in dict.fromkeys(["val", *checked.splits]):  # val first, since it can show a misreading
         split = checked.splits[name]
         whole, costs[name] = source.encode(split, Run(progress=progress, processes=request.processes))
-        if not source.learns:
+        if source.ordered_outputs and not source.learns:
             if name == "val" and request.reading.task is None:
                 check_not_soft_labels(source.task, split, whole.logits)
             # A model that val leaves in doubt is no yardstick for the other splits' labels.
@@ -148,6 +165,13 @@ def encode(checked: Checked, progress: Progress) -> Setup:
     warnings += doubts
     likelihood, train, val = likelihood_of(source.task), parts.get("train"), parts["val"]
     assert val.groups is not None
+
+    @cache
+    def unlabelled_logits() -> torch.Tensor:
+        assert checked.pool is not None
+        run = Run(layers=(), progress=progress, processes=request.processes)
+        return source.encode(checked.pool, run)[0].logits
+
     problem = Problem(
         likelihood if train is None else likelihood.fitted(train.logits, train.y, least=_LEAST_TRAIN_NOISE),
         val,
@@ -157,6 +181,7 @@ def encode(checked: Checked, progress: Progress) -> Setup:
         source.runner,
         request.seed,
         unlabelled=checked.unlabelled,
+        unlabelled_logits=None if checked.pool is None else unlabelled_logits,
     )
     return Setup(
         replace(checked, source=source), problem, parts, costs, time.perf_counter() - start, warnings

@@ -88,7 +88,7 @@ class Judge:
     ) -> list[Results]:
         """The most confident errors. `numbers` gives each row's place in its file.
 
-        Inputs with a `describe(row)` have the last word on how one of their rows is shown.
+        Inputs with a `shown(row)` have the last word on how one of their rows is shown.
         """
         if self.task.kind == "regression":
             return []
@@ -101,7 +101,7 @@ class Judge:
         truths = label_names(self.task, targets[worst])
         answers = label_names(self.task, metrics.predicted(self.task, prediction, thresholds)[worst])
         texts = getattr(self.rows.inputs, "texts", None)
-        describe = getattr(self.rows.inputs, "describe", lambda row: {})
+        shown = getattr(self.rows.inputs, "shown", lambda row: {})
         return [
             {
                 "row": numbers[row],
@@ -111,7 +111,7 @@ class Judge:
                 "confidence": sure[row].item(),
                 "map_confidence": None if before is None else before[row].item(),
             }
-            | describe(row)
+            | shown(row)
             for row, truth, answer in zip(worst.tolist(), truths, answers, strict=True)
         ]
 

@@ -36,19 +36,16 @@ def count_units(
     return {"true": sought.sum(), "found": counted(np.ones_like(right)), "kept": kept}
 
 
-def unit_findings(results: Results) -> Iterator[tuple[str, str]]:
+def unit_findings(results: Results) -> Iterator[str]:
     """A sentence for each split."""
 
     def figures(counts: Results) -> str:
         known = [f"{key} {counts[key]['value']:.1%}" for key in ("precision", "recall") if counts[key]]
-        return f"{counts['count']:,} ({', '.join(known)})"
+        return f"{counts['count']:,}" + f" ({', '.join(known)})" * bool(known)
 
     for split, counts in results.get("units", {}).get("splits", {}).items():
         kept = f", and the predictor keeps {figures(counts['kept'])}" if counts["kept"] else ""
         yield (
-            split,
-            (
-                f"Of {results['units']['name']}, {split} has {counts['true']:,}. The model finds "
-                f"{figures(counts['found'])}{kept}."
-            ),
+            f"There are {counts['true']:,} {results['units']['name']} in {split}. The model finds "
+            f"{figures(counts['found'])}{kept}."
         )

@@ -134,7 +134,7 @@ class Predictor:
 def open_predictor(given: PathLike | Predictor, options: Reopening) -> Predictor:
     """The predictor in a folder or in a command's output, or one that is open already."""
     if isinstance(given, Predictor):
-        for name in ("model", "adapter", "member", "dtype", "device"):
+        for name in ("model", "adapter", "member", "dtype", "device", "endpoint"):
             if getattr(options, name) is not None:
                 raise InputError(
                     f"The predictor is already open, so {name} has no effect. Pass it to load instead."

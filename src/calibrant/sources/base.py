@@ -101,6 +101,10 @@ class Source(Record, ABC):
 
     learns: ClassVar[bool] = False
     """Whether it has no outputs until `learn` has seen a train split."""
+    ordered_outputs: ClassVar[bool] = True
+    """Whether the labels could have been matched to its outputs in the wrong order. Not so if it is asked by name."""
+    reads_paths: ClassVar[bool] = False
+    """Whether its rows name files, which it opens."""
     units: ClassVar[str | None] = None
     """What it finds in a row, such as "entities", if its unit is smaller than one: see `Encoded.owners`."""
     open_rows = staticmethod(open_rows)

@@ -10,7 +10,7 @@ import pandas as pd
 
 from calibrant.core.errors import InputError
 from calibrant.core.task import Task
-from calibrant.data import Columns, Table
+from calibrant.data import Columns, Rows, Table
 from calibrant.data.cells import as_text, counted, is_blank, listed, read_numbers
 from calibrant.data.columns import named_columns
 from calibrant.data.names import is_id_name
@@ -35,6 +35,23 @@ class PartlyLabelled:
     metadata: dict[str, list[Any]] = field(default_factory=dict)
     propensity: np.ndarray | None = None
     warnings: list[str] = field(default_factory=list)
+
+    def at(self, places: np.ndarray) -> "PartlyLabelled":
+        """With a row for each unit, given the `places` of the rows that they came from."""
+
+        def spread(values: Any) -> Any:
+            return None if values is None else [values[place] for place in places]
+
+        rows = self.split.rows
+        rows = Rows(spread(rows.texts), spread(rows.pairs), note=rows.note, warnings=rows.warnings)
+        return replace(
+            self,
+            split=replace(self.split, rows=rows, inputs=None),
+            labelled=self.labelled[places],
+            ids=spread(self.ids),
+            metadata={name: spread(cells) for name, cells in self.metadata.items()},
+            propensity=None if self.propensity is None else self.propensity[places],
+        )
 
 
 def read_partly_labelled(

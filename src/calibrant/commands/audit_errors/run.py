@@ -58,12 +58,14 @@ def run_errors(
     split, labelled = given.split, given.labelled
     log.info(split.rows.note)
     groups = group_ids(given.ids, split.rows.groups)
-    if (count := len(np.unique(groups[labelled]))) < 2 * FOLDS:
-        raise InputError(
-            f"The labelled rows are only {count} distinct rows or groups. Label at least {2 * FOLDS}, or "
-            "name a finer --group-column."
-        )
+    _check_distinct(groups[labelled], "The labelled rows are")
     encoded, prediction, cost = predictor.run(split, cache=True, progress=progress)
+    places, units = np.arange(len(split)), predictor.source.units
+    if encoded.owners is not None:
+        places = encoded.owners.numpy()
+        given, groups = given.at(places), groups[places]
+        split, labelled = given.split, given.labelled
+        _check_distinct(groups[labelled], f"The labelled rows in which the model finds {units} are")
     frame, fit_start = predictor.frame(encoded, prediction), time.perf_counter()
 
     wrong = ~correct(task, prediction, encoded.y, predictor.package.policy.thresholds)
@@ -91,7 +93,7 @@ def run_errors(
         "mean_confidence": frame["confidence"].mean(),
         "reliability": audit.reliability(confidence),
         "overlap": audit.overlap(),
-        "features": _with_examples(audit.effects(), split.rows.texts),
+        "features": _with_examples(audit.effects(), split.rows.texts, places),
         "metadata": list(given.metadata),
         "settings": {
             "loss": settings.loss,
@@ -102,10 +104,11 @@ def run_errors(
         },
         "assumption": ASSUMPTION,
         "notes": [split.rows.note],
+        "units": units,
     }
     unknown = np.flatnonzero(audit.unknown)
     picked = np.random.default_rng(settings.seed).permutation(unknown)[:_TO_LABEL]
-    results["overlap"]["to_label"], advice = np.sort(picked) + 1, None
+    results["overlap"]["to_label"], advice = np.unique(places[picked]) + 1, None
     if skewed:
         advice = (
             f"{skewed}, so rows seem to get labels for what the label is. Label every row that is checked."
@@ -114,7 +117,7 @@ def run_errors(
         advice = (
             f"No label speaks for {audit.unknown.mean():.0%} of the rows, chiefly those where "
             f"{typical(audit.unknown, confidence, selectors)}. Label a random sample of them: overlap.to_label in "
-            f"results.json lists {len(picked)}."
+            f"results.json lists {len(results['overlap']['to_label'])}."
         )
     results["verdict"] = _verdict(results, advice)
     too_good = not labelled.all() and not failed[labelled].any() and unlikely(confidence[distinct])
@@ -128,6 +131,14 @@ def run_errors(
     end = time.perf_counter()
     results["seconds"] = {"encode": fit_start - start, "fit": end - fit_start, "total": end - start}
     return strict(results)
+
+
+def _check_distinct(groups: np.ndarray, what: str) -> None:
+    if (count := len(np.unique(groups))) < 2 * FOLDS:
+        raise InputError(
+            f"{what} only {count} distinct rows or groups. Label at least {2 * FOLDS}, or name a finer "
+            "--group-column."
+        )
 
 
 def _audit(
@@ -170,27 +181,30 @@ def _times(estimate: Estimate, factor: float) -> Results:
     return {key: factor * value if isinstance(value, float) else None for key, value in estimate.items()}
 
 
-def _with_examples(effects: list[Results], texts: Sequence[str] | None) -> list[Results]:
-    """The text of a failed row, for each finding."""
+def _with_examples(effects: list[Results], texts: Sequence[str] | None, places: np.ndarray) -> list[Results]:
+    """The text of a failed row, for each finding, and the failed rows by their places in the file."""
     for effect in effects:
         if texts is not None and effect["significant"] and len(effect.get("failed_rows", ())):
             effect["example"] = texts[effect["failed_rows"][0] - 1][:300]
+        if len(effect.get("failed_rows", ())):
+            effect["failed_rows"] = list(dict.fromkeys(places[row - 1] + 1 for row in effect["failed_rows"]))
     return effects
 
 
 def _verdict(results: Results, advice: str | None) -> str:
     found, naive = results["estimates"]["accuracy"], results["naive"]["accuracy"]
+    rows = results["units"] or "rows"
     if advice:
         return (
-            f"These labels cannot give the accuracy over all {results['rows']:,} rows: it lies between "
+            f"These labels cannot give the accuracy over all {results['rows']:,} {rows}: it lies between "
             f"{found['low']:.1%} and {found['high']:.1%}. {advice}"
         )
     text = (
-        f"Accuracy over all {results['rows']:,} rows is about {found['value']:.1%} "
+        f"Accuracy over all {results['rows']:,} {rows} is about {found['value']:.1%} "
         f"({found['low']:.1%} to {found['high']:.1%})."
     )
     if results["labelled"] < results["rows"]:
-        text += f" The {results['labelled']:,} labelled rows alone suggest {naive['value']:.1%}."
+        text += f" The {results['labelled']:,} labelled {rows} alone suggest {naive['value']:.1%}."
     if not results["features"]:
         return text
     count = sum(effect["significant"] for effect in results["features"])

@@ -14,6 +14,7 @@ from calibrant.report.page import Page
 from calibrant.report.ranking import Cell, Ranking, ends
 from calibrant.scoring.page import adapter_plots
 from calibrant.scoring.page.headlines import headlines
+from calibrant.scoring.units import unit_findings
 
 
 class MethodRanking(Ranking):
@@ -28,6 +29,8 @@ class MethodRanking(Ranking):
 
     def remarks(self) -> Iterator[tuple[str, str]]:
         yield from super().remarks()
+        for finding in unit_findings(self.results):
+            yield "Found", finding
         for split in self.shifts:
             scores = ", ".join(f"{name} {number(self.value(name, 'nll', split))}" for name in self.pair)
             yield (

@@ -25,6 +25,9 @@ def _quality(ranking: Ranking) -> Iterator[Headline]:
         ranking.results["task"],
         f"{count(ranking.about(ranking.split).get('rows'))} {ranking.split} rows",
     )
+    if units := ranking.results.get("units"):
+        found = units["splits"][ranking.split]["found"]
+        rows = f"the {count(found['count'])} {units['name']} found in {ranking.split}"
     for key, style, meaning in (
         (
             "accuracy",

@@ -53,7 +53,7 @@ class Found:
         texts = TextInputs([one.text for one in self.entities]).ids()
         return [f"{text}:{one.start}" for text, one in zip(texts, self.entities, strict=True)]
 
-    def describe(self, row: int) -> dict[str, Any]:
+    def shown(self, row: int) -> dict[str, Any]:
         one = self.entities[row]
         truths = [f"{one.text[span.start : span.end]} ({span.label})" for span in one.truths]
         return {
