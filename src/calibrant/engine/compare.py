@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from calibrant import metrics
 from calibrant.core.encoded import Encoded, Progress
@@ -79,7 +80,8 @@ def run_compare(
         "notes": checked.partition.notes,
         "splits": _describe_splits(setup, board.judges),
         "methods": entries,
-        **board.figures(selected, shown, (checked.partition.parts["test"].rows + 1).tolist()),
+        **board.figures(selected, shown, (setup.places("test") + 1).tolist()),
+        **setup.unit_results(policy, partial(contest.prediction, selected)),
         **_assess_decisions(contest, selected),
     }
     results["verdict"] = comparison_verdict(results, forced=select is not None)

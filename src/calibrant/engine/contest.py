@@ -90,7 +90,7 @@ class Contest:
         """Indexed by each row's position in the data that it came from."""
         prediction = self.prediction(name, split)
         frame = self.predictor(name).frame(self.setup.parts[split], prediction)
-        return frame.set_axis(self.setup.checked.partition.parts[split].rows)
+        return frame.set_axis(self.setup.places(split))
 
     def named(self, *roles: str) -> list[str]:
         parts = self.setup.checked.partition.parts
