@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from sklearn.utils.validation import (
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
-from calibrant.core.likelihood import PROBABILITY_FLOOR, Bernoulli, Categorical
+from calibrant.core.likelihood import Bernoulli, Categorical
 from calibrant.core.method import Fit, FittedMethod, Method, Problem
 from calibrant.data import assign_folds
 from calibrant.engine.choices import choice_of
@@ -34,6 +34,7 @@ from calibrant.methods.registry import ENTRIES
 from calibrant.methods.scaling.floor import Floor, Floored
 from calibrant.methods.scaling.shifted import Shifted, fit_shifted
 from calibrant.methods.scaling.temperature import Temperature
+from calibrant.sources.estimator.class_scores import ClassScores, per_class
 
 _MOST_COPIES = 100_000
 _Calibration = Callable[[np.ndarray], np.ndarray]
@@ -72,7 +73,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
         kind = "binary" if len(self.classes_) == 2 else "multiclass"
         if choice and kind not in choice.entry.tasks:
             raise InputError(f"{choice.entry.name} is not for a {kind} task. Choose another method.")
-        codes, self._scorer = self._codes(y), _Scorer.of(self.estimator_, X)
+        codes, self._scorer = self._codes(y), ClassScores.of(self.estimator_, X)
         if self._is_frozen():
             rows, scores = np.arange(len(y)), self._scorer(X)
         else:
@@ -136,7 +137,7 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
             if len(np.unique(y[train])) == len(self.classes_):
                 known, params = _safe_indexing(X, train), _check_method_params(X, fitting, train)
                 fitted = clone(self._inner()).fit(known, y[train], **params)
-                parts.append(_Scorer.of(fitted, known)(_safe_indexing(X, test)))
+                parts.append(ClassScores.of(fitted, known)(_safe_indexing(X, test)))
                 held_out.append(np.arange(len(y))[test])
         if not parts or len(np.unique(y[np.concatenate(held_out)])) < 2:
             raise InputError(
@@ -186,53 +187,6 @@ class CalibratedClassifier(ClassifierMixin, MetaEstimatorMixin, BaseEstimator):
 
 
 @dataclass(frozen=True)
-class _Scorer:
-    """A fitted estimator's score for each class: its decision values, or else its log-probabilities."""
-
-    estimator: Any
-    reading: Literal["classes", "pairs", "probabilities"]
-
-    @staticmethod
-    def of(estimator: Any, X: Any) -> "_Scorer":
-        """Three classes make three pairs, so there the estimator's own answers tell what the columns are."""
-        size, width = len(estimator.classes_), 0
-        if hasattr(estimator, "decision_function"):
-            width = np.reshape(values := estimator.decision_function(X), (len(values), -1)).shape[1]
-        by_class, by_pair = _Scorer(estimator, "classes"), _Scorer(estimator, "pairs")
-        if width == size == 3:
-            answers, classes = estimator.predict(X), np.asarray(estimator.classes_)
-            own, voted = (
-                (classes[scores.argmax(1)] == answers).sum() for scores in (values, _votes(values, 3))
-            )
-            return by_pair if voted > own else by_class
-        if width == (1 if size == 2 else size):
-            return by_class
-        if width == size * (size - 1) // 2 > 0:
-            return by_pair
-        if not hasattr(estimator, "predict_proba"):
-            raise InputError(f"{estimator!r} gives no score for each class. Use one with predict_proba.")
-        return _Scorer(estimator, "probabilities")
-
-    def __call__(self, X: Any) -> np.ndarray:
-        if self.reading == "probabilities":
-            return np.log(
-                np.asarray(self.estimator.predict_proba(X), dtype=np.float64).clip(PROBABILITY_FLOOR)
-            )
-        values = np.asarray(self.estimator.decision_function(X), dtype=np.float64)
-        values = values.reshape(len(values), -1)
-        if self.reading == "pairs":
-            return _votes(values, len(self.estimator.classes_))
-        return _by_class(values)
-
-
-def _votes(margins: np.ndarray, size: int) -> np.ndarray:
-    """Each class's wins among the pairs, with ties broken by the margins, as `SVC` gives under "ovr"."""
-    first, second = np.eye(size)[np.array(np.triu_indices(size, 1))]
-    total = margins @ (first - second)
-    return (margins >= 0) @ first + (margins < 0) @ second + total / (3 * (np.abs(total) + 1))
-
-
-@dataclass(frozen=True)
 class _Fitted:
     predictor: FittedMethod
 
@@ -251,11 +205,7 @@ class _Default:
 
 
 def _raised(floor: Floor | None, scores: np.ndarray) -> np.ndarray:
-    return scores if floor is None else _by_class(floor(_logits(scores)).numpy())
-
-
-def _by_class(logits: np.ndarray) -> np.ndarray:
-    return np.hstack([np.zeros_like(logits), logits]) if logits.shape[1] == 1 else logits
+    return scores if floor is None else per_class(floor(_logits(scores)).numpy())
 
 
 def _logits(scores: np.ndarray) -> torch.Tensor:

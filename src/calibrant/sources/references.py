@@ -93,6 +93,8 @@ def reopen(
 
     `opener` takes a model, its adapter, and the other arguments of `open_model` that run it as it was fitted.
     """
+    if options.endpoint is not None:
+        raise InputError(f"{folder} was not fitted through an endpoint. Leave --endpoint out.")
     model, members, references = options.model, options.members, _following(references, options.model)
     if model is not None and not references:
         raise InputError(

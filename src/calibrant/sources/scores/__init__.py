@@ -16,6 +16,7 @@ from calibrant.data import Columns, LabelMap, Rows, ScoreKind, Table
 from calibrant.data.questions.multiple_choice import wants_options
 from calibrant.data.scored.outputs import choose_outputs
 from calibrant.sources.base import Cost, Given, Run, Source
+from calibrant.sources.estimator.calling import is_estimator
 from calibrant.sources.rows import (
     Arrays,
     Labels,
@@ -35,7 +36,7 @@ class Scores(Source, tag="scores-source"):
 
     @classmethod
     def recognises(cls, given: Given) -> bool:
-        return given.loading.scores is not None or given.model is None
+        return given.model is None or (given.loading.scores is not None and not is_estimator(given.model))
 
     @classmethod
     def start(cls, given: Given) -> Self:
