@@ -45,14 +45,18 @@ def _load_headless(source: str, trust_remote_code: bool) -> Any | None:
         return None
     if _classifies(huggingface.load_config(source, trust_remote_code=trust_remote_code).architectures or []):
         return None
+    if not huggingface.reads_tokens(backbone := load_backbone(source, trust_remote_code)):
+        raise InputError(
+            f"{source} neither reads text nor has a classification head. Give a model that does."
+        )
+    return backbone
+
+
+def load_backbone(source: str, trust_remote_code: bool) -> Any:
     backbone: Any
     with torch.random.fork_rng([]):
         backbone, absent, misfit = huggingface.load_weights(
             source, backbone_loader, trust_remote_code=trust_remote_code
-        )
-    if not huggingface.reads_tokens(backbone):
-        raise InputError(
-            f"{source} neither reads text nor has a classification head. Give a model that does."
         )
     if missing := [key for key in absent if not key.startswith("pooler.")] + misfit:
         raise InputError(f"{source} holds no weights for {missing[0]}. Check it against its config.json.")

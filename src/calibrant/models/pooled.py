@@ -1,4 +1,4 @@
-"""Any text backbone with its last states pooled, alone or under the emotion study's head.
+"""Any backbone with its last states pooled, alone or under the emotion study's head.
 
 A classifier's folder is the backbone's own, which loads anywhere, with the head's weights in a file beside it.
 """
@@ -60,6 +60,17 @@ class Pooled(PreTrainedModel):
 
     def save_pretrained(self, folder: Path, **options: Any) -> None:
         self.backbone.save_pretrained(folder, **options)
+
+
+class PooledPictures(Pooled):
+    """For a backbone of pictures. The places of a feature map count as its tokens."""
+
+    main_input_name = "pixel_values"
+
+    def forward(self, pixel_values: Tensor) -> SequenceClassifierOutput:  # type: ignore[override]
+        states = widened(self.backbone(pixel_values=pixel_values)[0])
+        states = states.flatten(2).mT if states.ndim == 4 else states
+        return SequenceClassifierOutput(logits=self.pool(states, torch.ones_like(states[..., 0])))  # type: ignore[arg-type]
 
 
 class PooledClassifier(Pooled):

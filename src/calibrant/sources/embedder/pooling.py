@@ -1,5 +1,6 @@
 """From a model's last states to its embedding, as the files of Sentence Transformers describe it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from calibrant.data.formats.objects import load_json
 from calibrant.models.loading import hub, huggingface
 
 _MODULES, _LIMITS = "modules.json", "sentence_bert_config.json"
+_PRETRAINED = ("ForMaskedLM", "ForPreTraining", "ForMaskedImageModeling")
 # Each mode's flag in an older config, in the order in which several are joined.
 _FLAGS = {
     "cls": "cls_token",
@@ -81,9 +83,12 @@ def has_no_head(model: Any, trust_remote_code: bool) -> bool:
         names = (config.architectures or []) if hasattr(config, "vocab_size") else []
     else:
         return False
-    return bool(names) and all(
-        name.endswith(("ForMaskedLM", "ForPreTraining")) or (name.endswith("Model") and "Head" not in name)
-        for name in names
+    return are_headless(names)
+
+
+def are_headless(classes: Sequence[str]) -> bool:
+    return bool(classes) and all(
+        name.endswith(_PRETRAINED) or (name.endswith("Model") and "Head" not in name) for name in classes
     )
 
 
