@@ -77,7 +77,7 @@ class Reading(Options):
     ] = None
     label_map: Annotated[
         PathLike | Mapping[str, Sequence[str]] | None,
-        Option("FILE", "JSON that maps each coarse label of shifted rows to the model's labels."),
+        Option("FILE", "JSON that maps the labels of shifted rows, or entity types, to the model's."),
     ] = None
     text_column: Annotated[str | None, Option("C", "The text column, if it is not found.")] = None
     text_pair_column: Annotated[str | None, Option("C", "The column with the second text of a pair.")] = None

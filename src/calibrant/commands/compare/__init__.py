@@ -82,7 +82,7 @@ def compare(
     )
 
 
-@public(without=("test", "shift", "ood", "label_map"))
+@public(without=("test", "shift", "ood"))
 def fit(
     model: Model,
     method: Annotated[Any, Option("", 'A name such as "stack", or an object such as `calibrant.Laplace()`.')],
