@@ -69,9 +69,15 @@ class Depths:
         if len(names) > MAX_DEPTHS:
             names = [names[round(i * (len(names) - 1) / (MAX_DEPTHS - 1))] for i in range(MAX_DEPTHS)]
         self.default = tuple(names)
+        self._taps: dict[tuple[str, ...], dict[str, Tap]] = {}
 
     def taps(self, names: Sequence[str]) -> dict[str, Tap]:
         """Lowest first."""
+        if (key := tuple(names)) not in self._taps:
+            self._taps[key] = self._find_taps(key)
+        return dict(self._taps[key])
+
+    def _find_taps(self, names: Sequence[str]) -> dict[str, Tap]:
         for name in names:
             if name in self._named:
                 continue

@@ -42,6 +42,9 @@ class FastBlocks:
         self._blocks = [block for block in model.modules() if _is_known(block)] if _is_plain(model) else []
         self._heads = model.config.num_attention_heads if self._blocks else 0
         self._buffer = torch.empty(0)
+        # Found once: for one short text, a walk through the modules costs as much as a block.
+        self._parts = [_PARTS[type(block).__name__](block) for block in self._blocks]
+        self._inner = [list(block.modules())[1:] for block in self._blocks]
 
     def __bool__(self) -> bool:
         return bool(self._blocks)
@@ -49,14 +52,14 @@ class FastBlocks:
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         """Hooks on a block still fire. A block with a hook inside it runs its own code."""
-        blocks = [block for block in self._blocks if not _is_hooked(block.children())]
-        for block in blocks:
-            block.forward = partial(self._forward, _PARTS[type(block).__name__](block))
+        for block, parts, inner in zip(self._blocks, self._parts, self._inner, strict=True):
+            if not _is_hooked(inner):
+                vars(block)["forward"] = partial(self._forward, parts)
         try:
             yield
         finally:
-            for block in blocks:
-                del block.forward
+            for block in self._blocks:
+                vars(block).pop("forward", None)
 
     def _forward(
         self, parts: Any, hidden_states: Tensor, attention_mask: Any = None, *_: Any, **__: Any
@@ -109,7 +112,7 @@ def _is_known(block: nn.Module) -> bool:
 
 def is_stock(model: nn.Module) -> bool:
     """Whether a pass runs only the code of Transformers and torch."""
-    return _is_unpatched(model) and not _is_hooked([model])
+    return _is_unpatched(model) and not _is_hooked(model.modules())
 
 
 def _is_unpatched(module: nn.Module) -> bool:
@@ -119,7 +122,5 @@ def _is_unpatched(module: nn.Module) -> bool:
     )
 
 
-def _is_hooked(children: Iterable[nn.Module]) -> bool:
-    return any(
-        inner._forward_hooks or inner._forward_pre_hooks for child in children for inner in child.modules()
-    )
+def _is_hooked(modules: Iterable[nn.Module]) -> bool:
+    return any(module._forward_hooks or module._forward_pre_hooks for module in modules)
