@@ -7,6 +7,7 @@ import torch
 from calibrant.models import open_model
 from calibrant.models.inputs import TextInputs
 from calibrant.models.running import fast_blocks
+from calibrant.models.running.packing import packed
 from tests.tiny_models import tiny_module, tiny_tokenizer
 
 TEXTS = ["four", "five!", "sixsix", "a much longer text", "a much longer text, too", "x"]
@@ -43,6 +44,26 @@ def fast_calls(module, monkeypatch, **options):
 @pytest.mark.parametrize("family", ["bert", "distilbert", "roberta", "xlm-roberta", "camembert", "electra"])
 def test_fast_blocks_give_the_models_own_outputs(family, monkeypatch):
     assert fast_calls(with_biases(family), monkeypatch) > 0
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
+def test_packed_weights_give_the_models_own_outputs(family, stored, monkeypatch):
+    packs = []
+    monkeypatch.setattr(fast_blocks, "_LEAST_PACKED", 1)
+    monkeypatch.setattr(fast_blocks, "packed", lambda *args: packs.append(1) or packed(*args))
+    module = with_biases(family).to(stored).float()
+    assert fast_calls(module, monkeypatch) > 0
+    assert len(packs) == 4 * module.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("stored", [torch.float32, torch.float16])
+def test_packing_rounds_neither_the_weights_nor_the_rows(stored):
+    generator = torch.Generator().manual_seed(0)
+    weight, rows, bias = (torch.randn(size, generator=generator) for size in ((70, 50), (3, 50), (70,)))
+    weight = weight.to(stored).float()
+    exact = rows.double() @ weight.double().T + bias
+    torch.testing.assert_close(packed(weight, bias)(rows).double(), exact, atol=2e-5, rtol=0)
 
 
 @pytest.mark.parametrize(

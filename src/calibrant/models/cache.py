@@ -27,7 +27,7 @@ class TensorCache:
     """A file of named tensors for each key, which is a hex digest. `settings` is all else that decides them."""
 
     def __init__(self, settings: object, enabled: bool = True) -> None:
-        self._folder, self.enabled = digest(settings), enabled
+        self._folder, self.enabled = digest(settings) if enabled else "", enabled
 
     def path(self, key: str) -> Path:
         return cache_folder(ENCODED) / self._folder / f"{key[:32]}.safetensors"

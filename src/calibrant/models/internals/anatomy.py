@@ -1,6 +1,7 @@
 """What a few rows reveal about a model: its head, its depths, its dropout and how it may be batched."""
 
 import copy
+import math
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -62,7 +63,7 @@ class Anatomy:
         `fast` lets `FastBlocks` stand in, unless a watcher has to see the model's own operations.
         A batch that runs out of memory is run in parts.
         """
-        if torch.compiler.is_exporting():
+        if torch.compiler.is_exporting() or batch.rows == 1:
             return self._run(batch, taps, watcher, fast)
         parts = in_halves(lambda rows: self._run(batch.take(rows), taps, watcher, fast), range(len(batch)))
         return (
@@ -101,7 +102,7 @@ class Anatomy:
         stand_ins: list[tuple[Any, Any]] = [
             *zip(own.modules(), network.module.modules(), strict=True),
             (self._network, network),
-            (self._fast, FastBlocks(network.module)),
+            (self._fast, FastBlocks(network.module, self._fast)),
             (self._rows, self._rows),
         ]
         return copy.deepcopy(self, {id(old): new for old, new in stand_ins})
@@ -210,7 +211,7 @@ def agree(a: Tensor, b: Tensor, network: Network) -> bool:
 
 def check_finite(values: Tensor, rows: Sequence[int], what: str, kind: str = "logits") -> None:
     """`rows` gives the index in the split of each row of `values`."""
-    if values.sum().isfinite():  # Far quicker than a look at each value.
+    if math.isfinite(values.sum()):  # Far quicker than a look at each value.
         return
     bad = (~values.isfinite().all(1)).nonzero()[:, 0].tolist()
     if bad:

@@ -43,7 +43,8 @@ class Tap:
         if state.is_nested:
             return torch.stack([row.to(dtype).mean(0) for row in state.unbind()])
         assert self.site.row_axis is not None
-        state = state.movedim((self.site.row_axis, self.channel_axis), (0, -1)).to(dtype)
+        if (self.site.row_axis, self.channel_axis, state.dtype) != (0, state.ndim - 1, dtype):
+            state = state.movedim((self.site.row_axis, self.channel_axis), (0, -1)).to(dtype)
         if state.ndim == 2:
             return state.clone()
         if state.ndim == 3 and weights is not None and self.overhangs:

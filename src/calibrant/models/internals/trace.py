@@ -29,11 +29,13 @@ class Site:
 
 def first_tensor(value: Any) -> Tensor | None:
     """The state among a module's arguments or results."""
+    if isinstance(value, Tensor):
+        return value
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, tuple | list):
         return next((found for item in value if (found := first_tensor(item)) is not None), None)
-    return value if isinstance(value, Tensor) else None
+    return None
 
 
 def trace(network: Network, two: Batch, three: Batch) -> list[Site]:

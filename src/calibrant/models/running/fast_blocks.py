@@ -1,12 +1,13 @@
 """The blocks of BERT and its relatives, computed on a CPU with fewer passes over memory.
 
 The arithmetic is the block's own. The savings are that the wide tensors reuse one buffer, that each residual is
-the term a product accumulates into, and that the keys' bias is left out, since a softmax ignores it.
+the term a product accumulates into, and that the keys' bias is left out, since a softmax ignores it. For a
+few tokens, the products read packed weights instead.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -14,6 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from calibrant.models.running.packing import packed
+
+_FEW_TOKENS = 256
+_LEAST_PACKED = 2**16  # weights in one layer. Fewer stay in the processor's cache.
+_MOST_PACKED = 2**27  # weights in all blocks. Packing copies them, which a larger model may have no room for.
 # Query, key, value, output, first norm, expansion, contraction, second norm.
 _BERT = attrgetter(
     *("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"),
@@ -38,13 +44,19 @@ _PARTS = {
 class FastBlocks:
     """Stands in for a private model's blocks where it can. Not for use from several threads, or with gradients."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, twin: "FastBlocks | None" = None) -> None:
+        """`twin` stands in for a model with the same weights, and shares its packed copy of them."""
         self._blocks = [block for block in model.modules() if _is_known(block)] if _is_plain(model) else []
         self._heads = model.config.num_attention_heads if self._blocks else 0
         self._buffer = torch.empty(0)
         # Found once: for one short text, a walk through the modules costs as much as a block.
         self._parts = [_PARTS[type(block).__name__](block) for block in self._blocks]
         self._inner = [list(block.modules())[1:] for block in self._blocks]
+        self._packed: list[_Packed] = twin._packed if twin else [_Packed(parts) for parts in self._parts]
+        sizes = [part.weight.numel() for parts in self._parts for part in parts]
+        self._few = (
+            _FEW_TOKENS if max(sizes, default=0) >= _LEAST_PACKED and sum(sizes) <= _MOST_PACKED else 0
+        )
 
     def __bool__(self) -> bool:
         return bool(self._blocks)
@@ -52,9 +64,9 @@ class FastBlocks:
     @contextmanager
     def standing_in(self) -> Iterator[None]:
         """Hooks on a block still fire. A block with a hook inside it runs its own code."""
-        for block, parts, inner in zip(self._blocks, self._parts, self._inner, strict=True):
-            if not _is_hooked(inner):
-                vars(block)["forward"] = partial(self._forward, parts)
+        for index, block in enumerate(self._blocks):
+            if not _is_hooked(self._inner[index]):
+                vars(block)["forward"] = partial(self._forward, index)
         try:
             yield
         finally:
@@ -62,10 +74,12 @@ class FastBlocks:
                 vars(block).pop("forward", None)
 
     def _forward(
-        self, parts: Any, hidden_states: Tensor, attention_mask: Any = None, *_: Any, **__: Any
+        self, index: int, hidden_states: Tensor, attention_mask: Any = None, *_: Any, **__: Any
     ) -> Tensor:
-        query, key, value, output, first_norm, expand, contract, second_norm = parts
         rows, tokens, width = hidden_states.shape
+        if rows * tokens <= self._few:
+            return self._packed[index].forward(hidden_states, attention_mask, self._heads)
+        query, key, value, output, first_norm, expand, contract, second_norm = self._parts[index]
         state = hidden_states.reshape(-1, width)
         projected = self._scratch(3, *state.shape)
         torch.addmm(query.bias, state, query.weight.T, out=projected[0])
@@ -85,6 +99,35 @@ class FastBlocks:
         if len(self._buffer) < size:
             self._buffer = torch.empty(size, dtype=torch.float32, device="cpu")
         return self._buffer[:size].view(shape)
+
+
+class _Packed:
+    """One block for a few tokens. Its weights are packed when it first runs."""
+
+    def __init__(self, parts: Any) -> None:
+        self._parts = parts
+
+    @cached_property
+    def _steps(self) -> Any:
+        *inputs, output, first_norm, expand, contract, second_norm = self._parts
+        project = packed(
+            *(torch.cat([getattr(part, name) for part in inputs]) for name in ("weight", "bias"))
+        )
+        return (
+            project,
+            *(packed(part.weight, part.bias) for part in (output, expand, contract)),
+            *(
+                (norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+                for norm in (first_norm, second_norm)
+            ),
+        )
+
+    def forward(self, state: Tensor, mask: Tensor | None, heads: int) -> Tensor:
+        project, output, expand, contract, first_norm, second_norm = self._steps
+        projected = project(state).view(*state.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(*projected.unbind(), mask).transpose(1, 2).flatten(2)
+        state = torch.layer_norm(output(mixed).add_(state), *first_norm)
+        return torch.layer_norm(contract(F.gelu(expand(state))).add_(state), *second_norm)
 
 
 def _is_plain(model: Any) -> bool:
