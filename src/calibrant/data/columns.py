@@ -171,6 +171,9 @@ def find_text_columns(
         return columns.text, columns.text_pair
     roles = Columns(label=columns.label)  # A text may also be what groups the rows.
     free = [name for name in free_columns(table, roles) if name not in taken]
+    if prefer is not None and not wants_pair and columns.text_pair is None and table.header:
+        for name in (name for name in free if name == prefer.text or free == ["text"]):
+            return name, None  # The usual case needs no look at the cells.
     prose = _prose_columns(table, free, vocabulary)
 
     def usual(name: str | None) -> str | None:

@@ -63,7 +63,7 @@ class Table:
 
     @property
     def names(self) -> list[str]:
-        return list(self.frame.columns)
+        return self.frame.columns.tolist()
 
     @property
     def header(self) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from calibrant.core.prediction import Prediction
 from calibrant.core.task import Task
+from calibrant.sources.blocks import frame_of
 
 
 def label_names(task: Task, answers: Tensor) -> list[Any]:
@@ -38,18 +39,18 @@ def prediction_frame(task: Task, prediction: Prediction, decided: Mapping[str, T
         parts |= {"p": probs, "entropy": prediction.total}
     if prediction.epistemic is not None:
         parts["epistemic"] = prediction.epistemic
-    columns: dict[str, Any] = {}
+    columns: dict[tuple[str, ...], Any] = {}
     for name, values in (parts | {name: decided[name] for name in decided if name not in parts}).items():
         if not isinstance(values, Tensor):
-            columns[name] = values
+            columns[name,] = values
         elif values.ndim == 1:
-            columns[name] = values.numpy()
+            columns[name,] = values.numpy()[None]
         elif values.dtype == torch.bool:
-            columns[name] = _members(task, values)
+            columns[name,] = _members(task, values)
         else:
             names = [name] if len(task.labels) == 1 else [f"{name}_{label}" for label in task.labels]
-            columns |= dict(zip(names, values.numpy().T, strict=True))
-    return pd.DataFrame(columns)
+            columns[tuple(names)] = values.numpy().T
+    return frame_of(columns)
 
 
 def by_row(units: pd.DataFrame, owners: Tensor, rows: int) -> pd.DataFrame:
@@ -65,10 +66,11 @@ def by_row(units: pd.DataFrame, owners: Tensor, rows: int) -> pd.DataFrame:
 
 def beside(given: pd.DataFrame, added: pd.DataFrame) -> pd.DataFrame:
     """The input's columns and then the new ones. A new name that is taken gets the prefix `calibrant_`."""
-    taken, names = set(given.columns), []
-    for name in added.columns:
+    taken, own, names = set(given.columns.tolist()), added.columns.tolist(), []
+    for name in own:
         while name in taken:
             name = f"calibrant_{name}"
         taken.add(name)
         names.append(name)
-    return pd.concat([given, added.set_axis(names, axis=1).set_axis(given.index)], axis=1)
+    added = added if names == own else added.set_axis(names, axis=1)
+    return pd.concat([given, added.set_axis(given.index)], axis=1)

@@ -6,8 +6,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from scipy import stats
-from scipy.special import expit, softmax
+import scipy  # Its parts load on first use, and prediction uses none.
 
 from calibrant.core.task import Task
 from calibrant.data.cells import as_text
@@ -90,7 +89,7 @@ class ScoredRows:
         unlikely = wrong ^ (nearby(np.bincount(ties, wrong) / sizes) > 0.5)[ties]
         tested = (np.bincount(ties, unlikely) > 0) & (sizes > 1)
         by_chance = (1 / (2.0 ** sizes[tested].clip(max=60) - 1)).sum()
-        agreeing = stats.poisson.sf((tested & agree).sum() - 1, by_chance) < _LEVEL and len(sizes) >= 8
+        agreeing = scipy.stats.poisson.sf((tested & agree).sum() - 1, by_chance) < _LEVEL and len(sizes) >= 8
         divisor = int(np.gcd.reduce(cell_sizes)) if len(cell_sizes) >= 12 else 1
         if agreeing or divisor > 1:
             few_true_ties = (tested & ~agree).sum() <= 0.1 * tested.sum() and self.targets is not None
@@ -124,7 +123,9 @@ class ScoredRows:
         )  # variance 1 / size
         jumps = np.abs(np.convolve(angles, [-0.5, 1, -0.5], "valid"))
         ratios = jumps**2 / np.convolve(1 / sizes, [0.25, 1, 0.25], "valid")
-        is_rough = min(ratios.mean(), np.median(ratios) / stats.chi2.median(1)) > 6 and np.median(jumps) > 0.1
+        is_rough = (
+            min(ratios.mean(), np.median(ratios) / scipy.stats.chi2.median(1)) > 6 and np.median(jumps) > 0.1
+        )
         return float(ratios.mean()) if is_rough else 1.0
 
     @cached_property
@@ -143,10 +144,10 @@ class ScoredRows:
         """Each row's top class, its confidence, and whether its label is another."""
         logits, kind = self.logits, self.task.kind
         if kind == "multiclass":
-            top, confidence = logits.argmax(1), softmax(logits, 1).max(1)
+            top, confidence = logits.argmax(1), scipy.special.softmax(logits, 1).max(1)
             answers = top
         else:
-            answers, confidence = self._odds > 0, expit(np.abs(self._odds)).prod(1)
+            answers, confidence = self._odds > 0, scipy.special.expit(np.abs(self._odds)).prod(1)
             top = answers.argmax(1) + answers.any(1)
         if self.targets is None or kind == "regression":
             return top, confidence, np.zeros(len(top), bool)

@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,9 +51,12 @@ class Vocabulary:
     def __init__(self, labels: Sequence[str]) -> None:
         self.labels = tuple(labels)
         self._exact = {label: index for index, label in enumerate(labels)}
-        uses = Counter(map(_key, labels))
-        self._folded = {_key(label): i for i, label in enumerate(labels) if uses[_key(label)] == 1}
-        self._folded |= {number: i for i, number in enumerate(_numbers_in(labels))}
+
+    @cached_property
+    def _folded(self) -> dict[str | float, int]:
+        uses = Counter(map(_key, self.labels))
+        folded = {_key(label): i for i, label in enumerate(self.labels) if uses[_key(label)] == 1}
+        return folded | {number: i for i, number in enumerate(_numbers_in(self.labels))}
 
     def by_name(self, token: str) -> int | None:
         return self._exact[token] if token in self._exact else self._folded.get(_key(token))
