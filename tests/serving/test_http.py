@@ -20,6 +20,9 @@ import torch
 from fastapi.testclient import TestClient
 from huggingface_hub import InferenceClient
 from prometheus_client.parser import text_string_to_metric_families
+from sklearn.feature_extraction.text import CountVectorizer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
 
 import calibrant
 from calibrant.serving.http.app import make_app
@@ -230,6 +233,14 @@ def test_a_regressor_of_tensors_gives_its_value():
         (entry,) = client.post("/predict", json={"inputs": [1, 2, 3]}).json()
     wanted: pd.Series = fitted.predict(torch.tensor([[1.0, 2, 3]])).iloc[0]
     assert (entry["score"], entry["std"]) == pytest.approx((wanted["prediction"], wanted["std"]))
+
+
+def test_an_estimator_of_texts_takes_texts():
+    train, val = rows(60, 1), rows(90)
+    model = make_pipeline(CountVectorizer(), LogisticRegression()).fit(train["text"], train["label"])
+    fitted = calibrant.fit(model, val=(val["text"].tolist(), val["label"]), method="temperature")
+    with serving(fitted) as client:
+        check(client.post("/predict", json={"inputs": TEXTS[0]}).json(), fitted.predict(TEXTS).iloc[0])
 
 
 def test_a_port_that_is_taken_is_reported_before_the_predictor_is_read():

@@ -68,7 +68,8 @@ def _predict(predictor: Predictor, rows: list[Row], *, uncut: bool) -> list[Unit
             raise InputError("A text is longer than the model reads. Shorten it, or set truncate to true.")
         frame = predictor.frame(encoded, prediction)
         names, units = frame.columns.tolist(), [Units() for _ in range(len(split))]
-        for row, cells in zip(frame.index, frame.to_numpy(object).tolist(), strict=True):
+        owners = range(len(split)) if encoded.owners is None else encoded.owners.tolist()
+        for row, cells in zip(owners, frame.to_numpy(object).tolist(), strict=True):
             units[row].append(dict(zip(names, cells, strict=True)))
         found += units
     if len(found) != len(rows):

@@ -56,7 +56,8 @@ class Job:
     @property
     def form(self) -> object:
         """Jobs of one form can be read as one table, and each is read as it would be alone."""
-        return self.uncut, _form(self.rows[0])
+        first = self.rows[0]  # The order counts, as a model with unnamed features takes them in order.
+        return self.uncut, tuple(first) if isinstance(first, dict) else _form(first)
 
 
 def parse(kind: type[Body], body: bytes) -> Body:
@@ -82,7 +83,7 @@ class RowReader:
         own, self._most_rows = source.columns or Columns(), most_rows
         self._texts = [name for name in (own.text, own.text_pair) if name is not None]
         self.columns = [*self._texts, *own.scores]
-        self.takes_files: bool = getattr(source, "reads_paths", False)
+        self.takes_files = source.reads_paths
         self._takes_ids = source.network is not None and source.network.takes_text
 
     def rows(self, inputs: list[Any]) -> list[Row]:
@@ -102,9 +103,10 @@ class RowReader:
 
     def _row(self, given: Any) -> Row:
         if not isinstance(given, dict):
-            if not self._texts:
+            cells = given if isinstance(given, list) else [given]
+            if not (self._texts or all(isinstance(cell, str) for cell in cells)):
                 return self._numbers(given)
-            given = self._placed(given if isinstance(given, list) else [given])
+            given = self._placed(cells)
         row = dict(given)
         for usual, own in zip(("text", "text_pair"), self._texts, strict=False):
             if own not in row and usual in row:
@@ -121,13 +123,13 @@ class RowReader:
         return row
 
     def _placed(self, cells: list[Any]) -> dict[str, Any]:
-        if len(cells) != len(self._texts):
-            wanted = "one text" if len(self._texts) == 1 else "a pair of texts"
+        if len(cells) != len(names := self._texts or ["text"]):
+            wanted = ("numbers, or else one text", "one text", "a pair of texts")[len(self._texts)]
             raise InputError(
                 f"has {len(cells):,} values, but the predictor reads {wanted}. "
                 'Note that ["a", "b"] is one pair, and [["a"], ["b"]] is two rows.'
             )
-        return dict(zip(self._texts, cells, strict=True))
+        return dict(zip(names, cells, strict=True))
 
     def _numbers(self, given: Any) -> np.ndarray:
         try:
