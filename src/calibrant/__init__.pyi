@@ -46,6 +46,7 @@ from calibrant.methods.posterior.sghmc import SGHMC as SGHMC
 from calibrant.methods.posterior.sgld import SGLD as SGLD
 from calibrant.methods.posterior.swag import SWAG as SWAG
 from calibrant.methods.posterior.variational import Variational as Variational
+from calibrant.methods.scaling.batch import BatchCalibration as BatchCalibration
 from calibrant.methods.scaling.beta import Beta as Beta
 from calibrant.methods.scaling.dirichlet import Dirichlet as Dirichlet
 from calibrant.methods.scaling.map import MAP as MAP

@@ -264,6 +264,13 @@ class Model:
         return logits
 
     @contextmanager
+    def private(self) -> Iterator[Network]:
+        """Sole use of the private copy, with gradients off, whether or not it has been inspected."""
+        with self._lock, torch.inference_mode(False), torch.no_grad():
+            self._check_unchanged()
+            yield self._network
+
+    @contextmanager
     def interior(
         self, sample: Inputs, narrow: Callable[[Tensor], Tensor] = lambda z: z
     ) -> Iterator[Interior]:

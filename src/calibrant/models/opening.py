@@ -31,7 +31,7 @@ def open_model(
     tokenizer: Any = None,
     trust_remote_code: bool = False,
     adapter: str | os.PathLike[str] | None = None,
-    letters: Sequence[str] | None = None,
+    letters: multiple_choice.Letters | None = None,
     fitted: bool = False,
     read_from: str | None = None,
 ) -> Model:
@@ -122,13 +122,17 @@ def _load(model: Any, files: AdapterFiles | None, language: bool, trust_remote_c
     return load(model, trust_remote_code=trust_remote_code)
 
 
-def _reader(tokenizer: Any, module: Any, name: str, letters: Sequence[str] | None) -> Tokenizer | None:
+def _reader(
+    tokenizer: Any, module: Any, name: str, letters: multiple_choice.Letters | None
+) -> Tokenizer | None:
     if letters is None:
         return None if tokenizer is None else Tokenizer(tokenizer)
     if not (huggingface.reads_tokens(module) and multiple_choice.is_language_model(module)):
         raise multiple_choice.not_a_language_model(name)
     if tokenizer is None:
         raise InputError(f"{name} has no tokenizer, so it cannot read questions. Pass tokenizer=.")
+    if callable(letters):
+        return letters(tokenizer, module.config)
     return multiple_choice.PromptTokenizer(tokenizer, letters, module.config)
 
 

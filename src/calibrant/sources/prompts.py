@@ -23,6 +23,7 @@ from calibrant.sources.rows import Labels, Opened, Split
 
 NO_YES = ("no", "yes")
 _FIELD = re.compile(r"\{\{([\w#][\w .#-]*)\}\}|\{([\w#][\w .#-]*)\}")
+_SHOWN = 300
 _OWN = ("label", "labels", "description")
 _FLAGS = (("0", "1"), ("no", "yes"), ("false", "true"), ("n", "y"))
 
@@ -106,6 +107,15 @@ class Prompt(Record, tag="prompt"):
 
     def fill(self, row: Mapping[str, str], label: int | None = None) -> str:
         return "".join(piece.text for piece in self.pieces(row, label))
+
+    def shown(self) -> str:
+        """On one line, for a note."""
+        text = repr(self.template.replace("{labels}", self._listing()))
+        return text if len(text) <= _SHOWN else f"{text[: _SHOWN // 2]} … {text[-_SHOWN // 2 :]}"
+
+    def named_in(self, table: Table) -> list[str]:
+        """The table's columns that it names, besides the text."""
+        return [found for key in self.columns if key != "text" and (found := table.find(key))]
 
     def _listing(self) -> str:
         names = NO_YES if _are_flags(self.labels) else tuple(map(_spoken, self.labels))

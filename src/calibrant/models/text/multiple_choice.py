@@ -20,6 +20,8 @@ from calibrant.models.text.plain_text import PlainText
 from calibrant.models.text.tokenizer import Tokenizer
 
 COUNTS = "option_counts"
+Letters = Sequence[str] | Callable[[Any, Any], Tokenizer]
+"""The options' letters, or what makes the reader of a prompt from a tokenizer and the model's config."""
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
