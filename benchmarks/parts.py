@@ -31,6 +31,7 @@ PARTS = {
     "quality.new_domain": Part((VADER, SST2_MODEL)),
     "quality.small_val": Part(BANKING77),
     "quality.regression": Part(("data/uci_regression",)),
+    "quality.other_models": Part(("data/uci_classification", "facebook/dinov2-small")),
     "quality.detectors": Part((*BANKING77, *GOEMOTIONS, "data/sst2", CLINC150, MINILM)),
     "promises.guarantees": Part(),
     "promises.privacy": Part((*BANKING77, VADER, CLINC150, SST2_MODEL)),

@@ -67,6 +67,14 @@ def test_labels_that_are_numbers_go_by_classes():
         assert as_it_is(model, val).predict(data)["prediction"].tolist() == list(map(str, model.predict(X)))
 
 
+@pytest.mark.filterwarnings("error")
+def test_features_named_by_numbers_keep_their_names():
+    frame = pd.DataFrame(X, columns=list("012"))
+    model = LogisticRegression().fit(frame, Y[:, 0])
+    predictor = as_it_is(model, frame.assign(sick=Y[:, 0]))
+    np.testing.assert_allclose(probabilities(predictor, frame[list("210")]), model.predict_proba(frame))
+
+
 def test_decision_values_by_pair_become_scores_by_class():
     by_pair, by_class = (fitted(SVC(decision_function_shape=shape)) for shape in ("ovo", "ovr"))
     expected = softmax(by_class.decision_function(NEW), 1)
@@ -107,7 +115,7 @@ def test_texts_and_sparse_rows():
     model = make_pipeline(TfidfVectorizer(), LogisticRegression()).fit(frame["text"], frame["label"])
     matrix, expected = model[0].transform(frame["text"]), model.predict_proba(frame["text"])
     for predictor, data in (
-        (as_it_is(model, frame), frame["text"].tolist()),
+        (as_it_is(model, frame.rename(columns={"text": "review"})), frame["text"].tolist()),
         (as_it_is(model, (frame["text"], frame["label"])), frame),
         (as_it_is(model[1], (matrix, frame["label"])), matrix),
     ):

@@ -80,6 +80,8 @@ class Features(Record, tag="estimator-features"):
 
     def columns_in(self, table: Table) -> list[str]:
         """Without names to go by, they are the first columns."""
+        if self.form == "texts" and table.names == ["text"]:
+            return ["text"]
         if self.names:
             return [_column(table, name) for name in self.names]
         if self.form == "texts":
@@ -121,7 +123,12 @@ class Features(Record, tag="estimator-features"):
         if is_number:
             return _as_numbers(table, column, dtype)
         cells = given.mask(given.map(is_blank).astype(bool))
-        return pd.to_datetime(cells, format="mixed") if dtype.startswith("datetime") else cells
+        try:
+            return pd.to_datetime(cells, format="ISO8601") if dtype.startswith("datetime") else cells
+        except ValueError as error:
+            raise InputError(
+                f"Column {column!r} of {table.name} held dates in val. Write them like 2024-12-31, in one time zone."
+            ) from error
 
 
 def as_table(frame: pd.DataFrame, name: str, form: str = "DataFrame") -> Table:

@@ -1,6 +1,5 @@
 """Work out from val which columns are features, how to call the model, and what its outputs mean."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -36,6 +35,8 @@ def find_features(callee: Callee, val: Opened, columns: Columns, names: Sequence
     else:
         return Features.of_values(val.values)
     if known:
+        spaced = {name.replace(" ", "_"): name for name in table.names}  # as LightGBM writes them
+        known = [name if name in table.names else spaced.get(name, name) for name in known]
         if columns.label in known:
             raise InputError(
                 f"{columns.label!r} is one of the features of {callee.name}. Name another label_column."
@@ -156,9 +157,12 @@ def _kind(callee: Callee, scores: np.ndarray, stated: str | None) -> ScoreKind:
 
 def _feature_names(model: Any) -> list[str]:
     """LightGBM and CatBoost make up names for an array's columns."""
-    found = (getattr(model, name, None) for name in ("feature_names_in_", "feature_names_"))
-    names = [str(name) for name in next((one for one in found if one is not None), ())]
-    return [] if all(re.fullmatch(rf"(Column_)?{at}", name) for at, name in enumerate(names)) else names
+    for attribute, prefix in (("feature_names_in_", "Column_"), ("feature_names_", "")):
+        if (names := getattr(model, attribute, None)) is not None:
+            return (
+                [] if all(name == f"{prefix}{at}" for at, name in enumerate(names)) else list(map(str, names))
+            )
+    return []
 
 
 def _reads_texts(model: Any) -> bool:

@@ -65,7 +65,7 @@ class Probes(Record, tag="estimator-probes"):
         frame = pd.DataFrame(dict(enumerate(self.columns)), dtype=object)
         frame = frame.set_axis(list(features.names) or frame.columns, axis=1)
         drawn = {
-            str(name): tuple(sorted(set(column) - {None}))
+            str(name): tuple(sorted(set(column) - {None}, key=str))
             for name, column in zip(features.names, self.columns, strict=False)
             if features.dtypes[features.names.index(name)] == "category"
         }
