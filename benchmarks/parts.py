@@ -26,6 +26,7 @@ PARTS = {
     "speed.sghmc": Part(GOEMOTIONS, ("posteriors",)),
     "speed.scale": Part(),
     "speed.prediction": Part((*BANKING77, *GOEMOTIONS), runs=("banking77", "goemotions")),
+    "speed.serving": Part(BANKING77, runs=("latency", "loading", "throughput", "soak")),
     "speed.single_pass": Part(BANKING77, runs=("blocks", "adapters")),
     "quality.peers": Part(libraries=("laplace-torch", "probmetrics")),
     "quality.new_domain": Part((VADER, SST2_MODEL)),

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import TYPE_CHECKING, Annotated, Any
 
+from calibrant.core.collector import collector_paused
 from calibrant.core.options import Option, PathLike, Reading, Reopening, Saved
 from calibrant.core.signature import public
 
@@ -15,9 +16,10 @@ if TYPE_CHECKING:
 @public()
 def load(path: Saved, *, reopening: Reopening) -> "Predictor":
     """Open a saved predictor, or the one in a command's output folder. Other weights than its own are refused."""
-    from calibrant.serving.predictor import open_predictor
+    with collector_paused():
+        from calibrant.serving.predictor import open_predictor
 
-    return open_predictor(path, reopening)
+        return open_predictor(path, reopening)
 
 
 @public(without=Reading.of_labels, closing="Predictions: {out}")
