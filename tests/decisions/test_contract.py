@@ -24,6 +24,7 @@ ASKED = {
     "thresholds": ({"thresholds": "f1"}, ["multilabel"]),
     "abstention": ({"min_accuracy": 0.8}, ["binary", "multiclass", "multilabel"]),
     "sets": ({"set_coverage": 0.9}, TASKS),
+    "early_exit": ({}, []),  # It comes with a method that exits: see tests/exits.
 }
 every_rule = pytest.mark.parametrize(
     ("name", "kind"), [(name, kind) for name in RULES for kind in ASKED.get(name, ({}, TASKS))[1]]

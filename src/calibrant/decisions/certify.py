@@ -119,6 +119,15 @@ def fallback_test(p_values: np.ndarray, levels: np.ndarray) -> np.ndarray:
     return rejected
 
 
+def error_p_value(wrong: Tensor, kept: Tensor, groups: Tensor, risk: float) -> float:
+    """For "more than `risk` of the rows are wrong", on the independent rows that are `kept` and on all of them."""
+    p_value = float(scipy.stats.binom.cdf(int(wrong[kept].sum()), len(kept), risk))
+    if len(kept) == len(wrong):
+        return p_value
+    members = np.unique(groups.numpy(), return_inverse=True)[1]
+    return max(p_value, _Rows(np.zeros(len(wrong)), wrong.numpy()).p_value(0.0, members, risk))
+
+
 def independent_rows(n_rows: int, groups: Tensor | None, seed: int) -> Tensor:
     """Indices of one random row from each group, in order."""
     if groups is None:

@@ -84,6 +84,7 @@ class Policy(Record, tag="policy"):
 def fit_policy(targets: Targets, evidence: Evidence) -> Policy:
     """Fix every choice on val, and calibrate the guarantees on holdout, which no other rule is shown."""
     targets.check(evidence.task)
+    targets = targets.but(early_exit=None)  # Its certificate comes with the evidence.
     policy, fitted = Policy(evidence.task), {}
     for kind, settings in sorted(zip(KINDS, SETTINGS, strict=True), key=lambda pair: not pair[0].goes_first):
         if (flag := settings.guarantee(targets)) and evidence.holdout is None:

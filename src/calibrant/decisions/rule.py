@@ -22,7 +22,10 @@ Predicted = tuple[Encoded, Prediction]
 
 @dataclass(frozen=True)
 class Evidence:
-    """Val's prediction is out of fold. `shared` keeps, for all of a run's methods, work that depends on none."""
+    """Val's prediction is out of fold. `shared` keeps, for all of a run's methods, work that depends on none.
+
+    `exits` is the rule of a method that exits early, which was certified as its exits were chosen.
+    """
 
     task: Task
     train: Encoded | None
@@ -30,6 +33,7 @@ class Evidence:
     holdout: Predicted | None = None
     seed: int = 0
     shared: dict[str, Any] = field(default_factory=dict)
+    exits: "Rule | None" = None
 
 
 @dataclass(frozen=True)

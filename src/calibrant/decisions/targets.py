@@ -30,4 +30,4 @@ class Targets(*reversed(SETTINGS)):  # type: ignore[misc]
 
     def wants_holdout(self, *, unlabelled: bool) -> bool:
         """Whether a guarantee needs holdout rows, given that there are `unlabelled` ones or not."""
-        return self.needs_holdout
+        return (self.but(early_exit=None) if unlabelled else self).needs_holdout

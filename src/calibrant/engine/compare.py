@@ -9,14 +9,17 @@ from functools import partial
 from calibrant import metrics
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError, NotApplicable
+from calibrant.core.exits import Exited, Gate
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results, header, strict
 from calibrant.decisions.policy import missed_target_warnings
 from calibrant.engine.choices import Choice
-from calibrant.engine.contest import Contest
+from calibrant.engine.contest import Contest, stack_of
+from calibrant.engine.exits import Exits, estimate, is_one_pass, prepared
 from calibrant.engine.request import Request
-from calibrant.engine.setup import Checked, Setup, check, encode
+from calibrant.engine.setup import Checked, Setup, check
 from calibrant.methods.registry import BASELINE
+from calibrant.methods.stack.method import Stack
 from calibrant.scoring.judge import Judge
 from calibrant.scoring.scoreboard import Scoreboard
 from calibrant.scoring.selection import Selection, select_by_ranking, select_method
@@ -37,24 +40,32 @@ def run_compare(
 ) -> tuple[Results, Contest]:
     """`by_ranking` selects on AURC, and not on NLL."""
     start = time.perf_counter()
+    if keep_predictions and request.targets.early_exit is not None:
+        raise InputError("--early-exit can change a few predictions. Leave out it or --keep-predictions.")
     request = request.for_methods(choices.values())
     checked = check(request, needs_test=True)
     if select is not None:
         _check_selectable(select, choices[select], checked, keep_predictions)
     if keep_predictions and checked.source.task.kind == "multilabel":  # Tuned thresholds change labels too.
         checked = replace(checked, request=replace(request, targets=request.targets.but(thresholds="none")))
-    setup = encode(checked, progress)
-    contest = Contest(setup)
+    setup = prepared(checked, progress)
+    contest, checked = Contest(setup), setup.checked
     warnings, fit_start = list(setup.warnings), time.perf_counter()
     entries = _fit_all(contest, choices, progress)
-    fit_seconds = time.perf_counter() - fit_start
 
     selection = _select_by_ranking(contest) if by_ranking else _select(contest, choices, keep_predictions)
     if select in contest.fitted:
         selection = replace(selection, name=select, reason="It was asked for with --select.")
     elif select is not None:
         raise InputError(f"{select} was selected but could not be fitted. {entries[select]['reason']}")
-    selected, task = selection.name, checked.source.task
+    selected, task, exits, saving = selection.name, checked.source.task, None, None
+    stack = stack_of(choices[name] for name in (selected, *contest.fitted))
+    if request.targets.early_exit is not None:
+        selected, exits = _add_exits(contest, entries, selected, stack or Stack(), progress)
+    elif stack is not None and not keep_predictions and is_one_pass(contest.fitted[selected].fit.predictor):
+        saving = estimate(setup, contest.fitted[selected], stack, contest.thresholds(selected))
+    setup.problem.shared.clear()
+    fit_seconds = time.perf_counter() - fit_start
     warnings += [
         f"{name} failed: {entry['reason']}" for name, entry in entries.items() if entry["status"] == "failed"
     ]
@@ -84,6 +95,11 @@ def run_compare(
         **setup.unit_results(policy, partial(contest.prediction, selected)),
         **_assess_decisions(contest, selected),
     }
+    if exits is not None:
+        tested = (contest.prediction(name, "test") for name in (selected, selection.name))
+        results["early_exit"] |= {"method": selection.name} | exits.curve(setup, *tested)
+    elif saving is not None:
+        results["early_exit_estimate"] = saving
     results["verdict"] = comparison_verdict(results, forced=select is not None)
     results["warnings"] = (
         base_rate_warnings(results) + missed_target_warnings(results) + list(policy.warnings) + warnings
@@ -128,8 +144,19 @@ def _fit_all(contest: Contest, choices: dict[str, Choice], progress: Progress) -
                 "passes": fitted.fit.predictor.passes,
             }
     progress("methods", len(choices), len(choices))
-    contest.setup.problem.shared.clear()
     return entries
+
+
+def _add_exits(
+    contest: Contest, entries: dict[str, Results], full: str, stack: Stack, progress: Progress
+) -> tuple[str, Exits]:
+    name, exits = contest.with_exits(full, stack, progress)
+    entries[name] = entries[full] | {
+        "summary": f"{full}, but a row stops at the first depth where it is sure enough.",
+        "diagnostics": contest.fitted[name].fit.diagnostics,
+        "fit_seconds": contest.fitted[name].seconds,
+    }
+    return name, exits
 
 
 def _select_by_ranking(contest: Contest) -> Selection:
@@ -150,6 +177,8 @@ def _select(contest: Contest, choices: dict[str, Choice], keep_predictions: bool
         name: problem.likelihood.nll(fit.out_of_fold, problem.val.y) for name, fit in contest.fitted.items()
     }
     allowed = [name for name in losses if choices[name].entry.keeps_predictions or not keep_predictions]
+    if contest.setup.checked.request.targets.early_exit is not None:
+        allowed = [name for name in allowed if is_one_pass(contest.fitted[name].fit.predictor)]
     assert problem.val.groups is not None
     columns = 1 if problem.likelihood.coupled else problem.val.logits.shape[1]
     task = contest.setup.checked.source.task
@@ -164,11 +193,16 @@ def _score_all(contest: Contest, entries: dict[str, Results], progress: Progress
     cost, share = setup.costs[test.split], len(test) / len(checked.splits[test.split])
     for name, fitted in contest.fitted.items():
         start, predictor = time.perf_counter(), fitted.fit.predictor
-        contest.prediction(name, "test")
+        found = contest.prediction(name, "test")
         forward = cost.seconds + (cost.member_seconds if predictor.reads_members else 0.0)
         forward += cost.rerun_seconds if predictor.passes > 1 else 0.0
-        if predictor.watcher is not None:  # Once saved, the pass that was just timed is its only one.
+        watcher = predictor.watcher
+        if watcher is not None and not isinstance(
+            watcher, Gate
+        ):  # Once saved, the timed pass is its only one.
             forward = 0.0
+        if isinstance(found, Exited):  # An estimate, since test was run through every block.
+            forward *= found.exit.double().mean().item() / predictor.blocks  # type: ignore[attr-defined]
         entries[name]["predict_seconds"] = time.perf_counter() - start + share * forward
     judges = {
         split: Judge(

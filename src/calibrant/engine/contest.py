@@ -1,6 +1,7 @@
 """The fitted methods of one run, and each one as a predictor with its decision rules."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,17 +9,19 @@ import pandas as pd
 from torch import Tensor
 
 from calibrant.core.encoded import Progress
-from calibrant.core.errors import NotApplicable, unknown_name
+from calibrant.core.errors import InputError, NotApplicable, unknown_name
 from calibrant.core.prediction import Prediction
 from calibrant.decisions.policy import fit_policy
-from calibrant.decisions.rule import Evidence
+from calibrant.decisions.rule import Evidence, Rule
 from calibrant.decisions.targets import Targets
 from calibrant.decisions.thresholds.rule import fit_thresholds
 from calibrant.engine.choices import Choice, choice_of
+from calibrant.engine.exits import Exits, add_exits, is_one_pass, prepared
 from calibrant.engine.request import Request
-from calibrant.engine.setup import Setup, check, encode
+from calibrant.engine.setup import Setup, check
 from calibrant.methods.crossfit import CrossFit
 from calibrant.methods.registry import BASELINE
+from calibrant.methods.stack.method import Stack
 from calibrant.serving.predictor import Predictor
 from calibrant.storage.package import Package
 
@@ -35,6 +38,20 @@ class Contest:
     _predictions: dict[tuple[str, str], Prediction] = field(default_factory=dict)
     _predictors: dict[str, Predictor] = field(default_factory=dict)
     _rules_work: dict[str, Any] = field(default_factory=dict)
+    _exits: dict[str, tuple[str, Rule]] = field(default_factory=dict)
+
+    def with_exits(self, name: str, stack: Stack, progress: Progress) -> tuple[str, Exits]:
+        """Add a method that is `name` with early exits, whose heads have the settings of `stack`."""
+        if not is_one_pass(self.fitted[name].fit.predictor):
+            raise InputError(
+                f"{name} runs more of a model than one plain pass, so it cannot exit early. Choose stack."
+            )
+        exiting = f"{name}+exit"
+        self.fitted[exiting], rule, exits = add_exits(
+            self.setup, self.fitted[name], stack, self.thresholds(name), progress
+        )
+        self._exits[exiting] = name, rule
+        return exiting, exits
 
     def prediction(self, name: str, split: str) -> Prediction:
         """On val, it is out of fold."""
@@ -58,7 +75,8 @@ class Contest:
             for split in ("val", "holdout")
         )
         assert val is not None
-        return Evidence(self.setup.source.task, problem.train, val, holdout, problem.seed, self._rules_work)
+        task, exits = self.setup.source.task, self._exits[name][1] if name in self._exits else None
+        return Evidence(task, problem.train, val, holdout, problem.seed, self._rules_work, exits)
 
     def predictor(self, name: str) -> Predictor:
         if name not in self._predictors:
@@ -75,12 +93,14 @@ class Contest:
 
     def thresholds(self, name: str, rule: str | None = None) -> Tensor | None:
         """Those that the method's predictor saves, or those of another rule."""
+        name = self._exits[name][0] if name in self._exits else name
         val, rule = self.setup.problem.val, rule or self._targets(name).thresholds
         return fit_thresholds(self.setup.source.task, self.fitted[name].out_of_fold, val.y, rule, val.groups)
 
     def _targets(self, name: str) -> Targets:
         """`map` is the model as it is, so it gets thresholds only if the user names a rule."""
         targets = self.setup.checked.request.targets
+        name = self._exits[name][0] if name in self._exits else name
         as_it_is = (
             name == BASELINE and targets.thresholds == "auto" and self.setup.source.task.kind == "multilabel"
         )
@@ -97,13 +117,20 @@ class Contest:
         return [name for role in roles for name, part in parts.items() if part.role == role]
 
 
+def stack_of(choices: Iterable[Choice]) -> Stack | None:
+    return next((choice.method for choice in choices if isinstance(choice.method, Stack)), None)
+
+
 def fit_one(request: Request, choice: Choice, progress: Progress) -> Predictor:
     checked, name = check(request.for_methods([choice]), needs_test=False), choice.entry.name
     if obstacle := checked.obstacle(choice):
         raise NotApplicable(f"{name} does not apply here. {obstacle}")
-    setup = encode(checked, progress)
+    setup = prepared(checked, progress)
     fitted = choice.fit(setup.problem)
-    predictor = Contest(setup, {name: fitted}).predictor(name)
+    contest = Contest(setup, {name: fitted})
+    if request.targets.early_exit is not None:
+        name = contest.with_exits(name, stack_of([choice]) or Stack(), progress)[0]
+    predictor = contest.predictor(name)
     for warning in (*setup.warnings, *fitted.fit.warnings, *predictor.package.policy.warnings):
         log.warning(warning)
     return predictor

@@ -131,7 +131,7 @@ class Scorer:
             raise ValueError(f"Expected predictions of shape {expected}, but got {actual}.")
         if not prediction.mean.isfinite().all():
             raise ValueError("The predictions hold values that are not finite.")
-        parts = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
+        parts = {field.name: getattr(prediction, field.name) for field in fields(Prediction)}
         return Prediction(**{name: part.cpu().double() for name, part in parts.items() if part is not None})
 
     @cached_property

@@ -14,15 +14,18 @@ import torch
 from torch import Tensor, nn
 
 from calibrant.core.encoded import Encoded, Inputs, Progress, Watcher, no_progress
-from calibrant.core.errors import InputError
+from calibrant.core.errors import InputError, NotApplicable
+from calibrant.core.exits import Gate, Gated
 from calibrant.core.spill import empty_states
 from calibrant.models.adapters.adapter import Adapter
 from calibrant.models.cache import TensorCache, spans
 from calibrant.models.inputs import TensorInputs, TextInputs
 from calibrant.models.internals.affine import AffineLayers
 from calibrant.models.internals.anatomy import FEATURES, LAYER, LOGITS, VARIANCE, Anatomy, agree, check_finite
+from calibrant.models.internals.cut import Cut, depth_of
 from calibrant.models.internals.depths import Tap
 from calibrant.models.internals.interior import Interior
+from calibrant.models.internals.staged import StagedPass
 from calibrant.models.loading import huggingface, trained_task, weights
 from calibrant.models.loading.quiet import quiet
 from calibrant.models.running.batching import Batch
@@ -66,6 +69,7 @@ class Model:
         self._original, self._network, self._layers = original, network, layers
         self._lock = threading.RLock()
         self._inspected: Anatomy | None = None
+        self._cuts: list[Cut] = []
         self._edits = weights.edit_count(original)
         self._config: Any = original.config if network.pretrained else None
         self.name, self.source, self.max_length = network.name, source, network.max_length
@@ -150,13 +154,17 @@ class Model:
         progress: Progress = no_progress,
         what: str = "",
         processes: Processes = ALONE,
-        watcher: Watcher | None = None,
+        watcher: Watcher | Gate | None = None,
     ) -> Encoding:
         """Logits, features and the pooled states of `layers`, which defaults to all of `layer_names`.
 
         `processes` all make this call with the same rows. Each runs a share of the batches, and gets every row.
-        A pass under a `watcher` is never cached.
+        A pass under a `watcher` is never cached. A pass that is cached ignores a `Gate`, and runs every block.
         """
+        if isinstance(watcher, Gate):
+            if not cache:
+                return self._encode_cut(inputs, layers, progress, what, processes, watcher)
+            watcher = None
         with self._running(inputs) as anatomy:
             taps = anatomy.depths.taps(self.layer_names if layers is None else layers)
             total, dtype = len(inputs), self._network.output_dtype
@@ -191,6 +199,56 @@ class Model:
                 spent += cost
         seconds, truncated = spent.tolist()
         return Encoding(_as_encoded(whole, states, inputs), int(truncated), computed, seconds)
+
+    def cuts(self) -> tuple[dict[str, int], int]:
+        """As in `Cuttable`, for a model that has been inspected."""
+        assert self._inspected is not None
+        with self._lock:
+            blocks = self._cutters(self._inspected, 1)[0].blocks
+        depths = {name: depth for name in self.layer_names if (depth := depth_of(name)) is not None}
+        if len(depths) < len(self.layer_names) or min(depths.values(), default=blocks) >= blocks:
+            raise NotApplicable("The layers to pool must be ends of blocks, and one must lie below the last.")
+        return depths, blocks
+
+    def agree(self, one: Tensor, other: Tensor) -> bool:
+        """Whether two results differ by no more than its rounding could explain."""
+        return agree(one, other, self._network)
+
+    def _cutters(self, anatomy: Anatomy, count: int) -> list[Cut]:
+        """One for each thread, as far as the model can have twins."""
+        if not self._cuts:
+            self._cuts = [Cut(anatomy, {})]
+        twins = anatomy.twins(max(0, count - len(self._cuts)))
+        self._cuts += [Cut(twin, self._cuts[0].others) for twin in twins]
+        return self._cuts
+
+    def _encode_cut(
+        self,
+        inputs: Inputs,
+        layers: Sequence[str] | None,
+        progress: Progress,
+        what: str,
+        processes: Processes,
+        gate: Gate,
+    ) -> Encoding:
+        with self._running(inputs) as anatomy:
+            taps = anatomy.depths.taps(self.layer_names if layers is None else layers)
+            total, truncated, start = len(inputs), 0, time.perf_counter()
+            widths = anatomy.widths | {LAYER + name: tap.width for name, tap in taps.items()}
+            whole = {
+                name: torch.zeros(total, n, dtype=self._network.output_dtype) for name, n in widths.items()
+            }
+            for span in spans(total):
+                progress(what, span.start, total)
+                parts = {name: part[span.start : span.stop] for name, part in whole.items()}
+                staged = StagedPass(self._network, inputs.take(span), span.start, parts, gate, what)
+                share = staged.plan[processes.rank :: processes.count]
+                staged.run(self._cutters(anatomy, worker_count(len(share))), share)
+                truncated += staged.rows.truncated
+            progress(what, total, total)
+        whole = {name: processes.total(part) for name, part in whole.items()}
+        states = Gated({name: whole[LAYER + name] for name in taps}, gate)
+        return Encoding(_as_encoded(whole, states, inputs), truncated, total, time.perf_counter() - start)
 
     def _compute(
         self,

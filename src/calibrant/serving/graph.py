@@ -1,6 +1,7 @@
 """A predictor's model, calibration and decision rules as one ONNX graph."""
 
 import json
+import logging
 from typing import Any
 
 import torch
@@ -8,9 +9,11 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
+from calibrant.methods.stack.exits import Exiting
 from calibrant.serving.onnx import check_graph, graph_of
 from calibrant.serving.predictor import Predictor
 
+log = logging.getLogger("calibrant")
 GRAPH_FORMAT = 1
 
 
@@ -23,6 +26,11 @@ def onnx_graph(predictor: Predictor, example: Any) -> bytes:
             "method, a posterior over the head or stack: choose one with --select."
         )
     package.policy.check_exportable()
+    if isinstance(exiting := package.predictor, Exiting) and exiting.heads:
+        log.warning(
+            f"The graph gives the same answers, but runs {exiting.deepest} of the {exiting.blocks} blocks for every "
+            "row, whatever its exit. To keep the whole saving of early exit, serve the predictor from Python."
+        )
     metadata = {"calibrant_format": str(GRAPH_FORMAT), "task": predictor.task, "method": package.method}
     metadata["labels"] = json.dumps(predictor.labels)
     with predictor.source.traced(predictor.layers, example) as traced:

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from calibrant.core.encoded import Encoded
+from calibrant.core.exits import Exited
+from calibrant.core.prediction import Prediction
 from calibrant.core.records import Record
 from calibrant.core.task import Task
 from calibrant.decisions.ood.aggregators import Statistic, fit_scorer, one_class
@@ -34,9 +36,31 @@ class Layerwise(Record, tag="layerwise-score"):
     aggregator: Scorer
     classifier: bool
 
-    def __call__(self, rows: Encoded) -> Tensor:
+    def __call__(self, rows: Encoded, prediction: Prediction | None = None) -> Tensor:
+        if isinstance(prediction, Exited):
+            return self._so_far(rows, prediction)
         scores = (layer_scores(self.scorers, rows, self.classifier) - self.centre) / self.scale
         return self.aggregator.score(scores, one_class(scores)).double()
+
+    def _so_far(self, rows: Encoded, prediction: Exited) -> Tensor:
+        """The mean over the layers up to each row's exit."""
+        total, count = torch.zeros_like(prediction.total), torch.zeros_like(prediction.total)
+        for place, (name, scorer) in enumerate(self.scorers.items()):
+            if name not in prediction.depths:
+                break
+            reached, states = prediction.exit >= prediction.depths[name], rows.layers[name]
+            if torch.compiler.is_exporting() or reached.all():
+                scores = scorer.score(states, one_class(states))
+            elif reached.any():
+                some = states[reached]
+                scores = torch.zeros(len(states)).masked_scatter(reached, scorer.score(some, one_class(some)))
+            else:
+                break
+            total, count = (
+                total + reached * (scores - self.centre[place]) / self.scale[place],
+                count + reached,
+            )
+        return total / count
 
 
 def logit_scoring(name: str, task: Task) -> Layerwise:

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
+from calibrant.core.exits import Exited
+from calibrant.core.prediction import Prediction
 from calibrant.core.privacy import just_above
 from calibrant.core.results import Results
 from calibrant.core.task import Task
@@ -50,8 +52,11 @@ class Detector(Rule, tag="detector"):
 
     @staticmethod
     def fit(settings: Settings, evidence: Evidence, earlier: "Policy") -> "Detector | None":
+        val, prediction = evidence.val
+        if isinstance(prediction, Exited):
+            return fit_detector(evidence.task, evidence.train, val, settings, evidence.seed, prediction)
         if "detector" not in evidence.shared:
-            fitted = fit_detector(evidence.task, evidence.train, evidence.val[0], settings, evidence.seed)
+            fitted = fit_detector(evidence.task, evidence.train, val, settings, evidence.seed)
             evidence.shared["detector"] = fitted
         return evidence.shared["detector"]
 
@@ -63,9 +68,9 @@ class Detector(Rule, tag="detector"):
     def layers(self) -> tuple[str, ...]:
         return tuple(name for name in self.reads if name not in OUTPUTS)
 
-    def score(self, encoded: Encoded) -> Tensor:
-        """(rows,), larger for more unusual rows."""
-        return self.scoring(encoded)
+    def score(self, encoded: Encoded, prediction: Prediction | None = None) -> Tensor:
+        """(rows,), larger for more unusual rows. A `prediction` with early exits limits the layers that count."""
+        return self.scoring(encoded, prediction)
 
     def flags(self, scores: Tensor) -> Tensor:
         return (
@@ -102,7 +107,7 @@ class Detector(Rule, tag="detector"):
         return None if self.certified else self.statement
 
     def columns(self, task: Task, decided: Decided) -> dict[str, Tensor]:
-        scores = self.score(decided.rows)
+        scores = self.score(decided.rows, decided.prediction)
         return {"ood_score": scores, "ood": self.flags(scores)}
 
     def check_exportable(self) -> None:
@@ -130,7 +135,12 @@ RULE = Detector
 
 
 def fit_detector(
-    task: Task, train: Encoded | None, val: Encoded, settings: Settings, seed: int
+    task: Task,
+    train: Encoded | None,
+    val: Encoded,
+    settings: Settings,
+    seed: int,
+    exited: Exited | None = None,
 ) -> Detector | None:
     """The detector that `settings` names. None if it is left out, or the default has nothing to go on."""
     name = settings.detector
@@ -146,6 +156,7 @@ def fit_detector(
             references.source,
             val.take(references.spare),
         )
+        exited = None if exited is None else exited.take(references.spare)
     elif name == "default":
         return None
     else:
@@ -153,7 +164,7 @@ def fit_detector(
             f"The detector {name!r} needs at least {FEWEST_REFERENCES} distinct train rows or "
             f"{2 * FEWEST_REFERENCES} val rows. Give more rows, or use the detector 'none'."
         )
-    every = scoring(spare)
+    every = scoring(spare, exited)
     scores = every[independent_rows(len(spare), spare.groups, seed)]
     threshold = conformal_quantile(scores, 1 - settings.false_alarm)
     if threshold is not None:  # It must hold on all rows too, where a common input weighs as it occurs.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from calibrant import metrics
+from calibrant.core.exits import Exited
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results
 from calibrant.core.task import Task
@@ -35,6 +36,8 @@ class Thresholds(Rule, tag="thresholds"):
     @staticmethod
     def fit(settings: Settings, evidence: Evidence, earlier: "Policy") -> "Thresholds | None":
         val, prediction = evidence.val
+        if isinstance(prediction, Exited) and prediction.full is not None:  # Exits were certified with these.
+            prediction = Prediction(prediction.full, prediction.total)
         values = fit_thresholds(evidence.task, prediction, val.y, settings.thresholds, val.groups)
         return None if values is None else Thresholds(values, settings.thresholds)
 

@@ -1,7 +1,7 @@
 """The stack, which extends layer-stack temperature scaling (Khalifa et al. 2022)."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import torch
@@ -42,14 +42,16 @@ class Pooled(FittedMethod, tag="stack"):
 
     def predict(self, rows: Encoded, runner: Runner | None = None) -> Prediction:
         parts = rows.chunks(max(1, _VALUES_AT_ONCE // rows.logits.shape[1]))
-        return Prediction.concat([self._pool(part) for part in parts])
+        return Prediction.concat(
+            [self.pool(*opinions(self.family, self.depths, part), part.logits) for part in parts]
+        )
 
-    def _pool(self, rows: Encoded) -> Prediction:
-        members, spreads = opinions(self.family, self.depths, rows)
+    def pool(self, members: Tensor, spreads: Tensor, logits: Tensor) -> Prediction:
+        """From `opinions`. The model's own `logits` rule out absent options."""
         spread = torch.tensordot(self.weights.square(), spreads.double().square(), 1).sqrt()
         draws = torch.tensordot(self.weight_draws, members.double(), 1) + spread * self.noise[:, None]
         pooled, restrict = torch.tensordot(self.weights, members.double(), 1), self.family.likelihood.restrict
-        return self.family.prediction(restrict(pooled, rows.logits), restrict(draws, rows.logits))
+        return self.family.prediction(restrict(pooled, logits), restrict(draws, logits))
 
 
 def opinions(family: Family, depths: tuple[Depth, ...], rows: Encoded) -> tuple[Tensor, Tensor]:
@@ -84,7 +86,7 @@ class Stack(Method):
                 "save single rows."
             )
 
-    def _layers(self, rows: Encoded) -> list[str | None]:
+    def layers_of(self, rows: Encoded) -> list[str | None]:
         """Evenly spaced from the first to the last. The head's input is left out if a layer already is it."""
         names = list(rows.layers)
         count = min(self.depths, len(names))
@@ -99,58 +101,80 @@ class Stack(Method):
         return chosen
 
     def prepare(self, problem: Problem) -> Tuner:
-        val, train = problem.val, problem.train
-        family, layers = family_of(problem.likelihood, (train or val).logits), self._layers(val)
-        like = val.logits.float()
-        coded = family.code(val.y, like)
-
-        @cache
-        def members_on(folds: tuple[int, ...] | None) -> tuple[Depth, ...]:
-            rows = train if folds is None else val.take(problem.rows_of(folds))
-            assert rows is not None
-            bank = torch.randperm(len(rows), generator=problem.generator())[: self.bank_size]
-            targets = family.code(rows.y, like)
-            return tuple(
-                fit_depth(
-                    layer,
-                    states_at(rows, layer),
-                    targets,
-                    family,
-                    bank,
-                    self.bank_dimensions,
-                    self.rows_per_mean,
-                )
-                for layer in layers
-            )
-
-        @cache
-        def opinions_on(fold: int, fitted_on: tuple[int, ...] | None) -> tuple[Tensor, Tensor]:
-            return opinions(family, members_on(fitted_on), val.take(problem.rows_of((fold,))))
+        members, layers, like = (
+            Members(self, problem),
+            self.layers_of(problem.val),
+            problem.val.logits.float(),
+        )
+        family = members.family
 
         def tune(folds: tuple[int, ...]) -> Fit:
-            if train is None and len(folds) < 2:
+            if problem.train is None and len(folds) < 2:
                 return Fit(temperature_on(problem, folds)[0])
-            fitted_on = None if train else folds
-            members = torch.cat(
-                [opinions_on(fold, fitted_on and without(folds, fold))[0] for fold in folds], 1
-            )
             rows = torch.cat([problem.rows_of((fold,)) for fold in folds])
-            return _weigh(
-                family, members_on(fitted_on), members, coded[rows], like[rows], problem.generator()
-            )
+            model = family.of_model(problem.val.logits[rows])[None]
+            voices = torch.cat([model, *(members.held_out(layer, folds) for layer in layers)])
+            return weigh(
+                family,
+                tuple(members.depth(layer, folds) for layer in layers),
+                family.likelihood.restrict(voices, problem.val.logits[rows], 0.0),
+                members.coded[rows],
+                like[rows],
+                problem.generator(),
+            )[0]
 
         return tune
 
 
-def _weigh(
+class Members:
+    """Each depth's members, fitted once for a stack and for its early exits."""
+
+    def __init__(self, stack: Stack, problem: Problem) -> None:
+        self.stack, self.problem = stack, problem
+        self.family = family_of(problem.likelihood, (problem.train or problem.val).logits)
+        self.coded = self.family.code(problem.val.y, problem.val.logits.float())
+
+    def depth(self, layer: str | None, folds: tuple[int, ...]) -> Depth:
+        """Fitted on train, or without it on these folds of val."""
+        stack, problem = self.stack, self.problem
+
+        def fit() -> Depth:
+            rows = problem.train or problem.val.take(problem.rows_of(folds))
+            bank = torch.randperm(len(rows), generator=problem.generator())[: stack.bank_size]
+            states, coded = states_at(rows, layer), self.family.code(rows.y, self.coded)
+            return fit_depth(
+                layer, states, coded, self.family, bank, stack.bank_dimensions, stack.rows_per_mean
+            )
+
+        return problem.shared.get(self._key(layer, folds), fit)
+
+    def held_out(self, layer: str | None, folds: tuple[int, ...]) -> Tensor:
+        """(members, rows, width) opinions of these folds' rows, one fold after another, by members that saw none."""
+
+        def on(fold: int) -> Tensor:
+            problem, others = self.problem, without(folds, fold)
+
+            def opine() -> Tensor:
+                rows = problem.val.take(problem.rows_of((fold,)))
+                return self.depth(layer, others).opinions(rows, self.family)[0]
+
+            return problem.shared.get((self._key(layer, others), fold), opine)
+
+        return torch.cat([on(fold) for fold in folds], 1)
+
+    def _key(self, layer: str | None, folds: tuple[int, ...]) -> Hashable:
+        return self.stack, layer, None if self.problem.train else folds, self.problem.seed
+
+
+def weigh(
     family: Family,
     depths: tuple[Depth, ...],
     members: Tensor,
     coded: Tensor,
     logits: Tensor,
     generator: torch.Generator,
-) -> Fit:
-    """Pool all members, keep the heaviest probe and vote of each depth, and pool those."""
+) -> tuple[Fit, list[int]]:
+    """Pool all members, keep the heaviest probe and vote of each depth, and pool those. It also lists them."""
     names = [("model", "model"), *((d.layer or "features", kind) for d in depths for kind in d.kinds)]
     units = family.units(members, coded)
     sizes = fit_pool(family, members, coded, logits)[0] * units
@@ -179,4 +203,4 @@ def _weigh(
     listed: list[dict[str, Any]] = [
         {"layer": layer, "kind": kind, "weight": shares.get(i, 0.0)} for (layer, kind), i in heaviest.items()
     ]
-    return Fit(predictor, {"members": listed})
+    return Fit(predictor, {"members": listed}), kept

@@ -20,6 +20,7 @@ from calibrant.models.ensemble import adapter_warnings, open_ensemble, rows_seen
 from calibrant.models.internals.interior import Interior
 from calibrant.models.loading.provenance import Seen
 from calibrant.sources.base import Cost, Given, Run, Source
+from calibrant.sources.classifier.cutting import check_cut
 from calibrant.sources.classifier.graph import trace_network
 from calibrant.sources.rows import Arrays, Labels, Opened, Split, check_plain_arrays
 from calibrant.sources.tracing import Traced
@@ -117,6 +118,13 @@ class Classifier(Source, tag="classifier-source"):
 
     def interior(self, sample: Inputs) -> AbstractContextManager[Interior]:
         return self.models[0].interior(sample, self.narrow)
+
+    def cuts(self) -> tuple[dict[str, int], int]:
+        return self.models[0].cuts()
+
+    def check_cut(self, sample: Inputs) -> None:
+        self.models[0].inspect(sample)
+        check_cut(replace(self, models=self.models[:1]), sample, *self.cuts())
 
     def obstacle(self, needs: str) -> str | None:
         model = self.models[0]
