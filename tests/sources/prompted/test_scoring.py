@@ -103,10 +103,11 @@ def test_the_start_runs_once_and_states_are_those_of_the_text_and_the_answer(tmp
         plain = loaded(tmp_path)(
             torch.tensor([ids(f"<|end|>u:x or y? {text}!<|end|>a: ")]), output_hidden_states=True
         )
+        torch.testing.assert_close(found.features[row], plain.hidden_states[-1][0, -1], atol=1e-4, rtol=0)
         x, y = plain.logits[0, -1, ids("xy")]
         torch.testing.assert_close(found.logits[row, 0], y - x, atol=1e-4, rtol=0)
         for name, state in zip(("embeddings", "1"), plain.hidden_states, strict=False):
-            wanted = torch.cat([state[0, start : start + len(text)].mean(0), state[0, -1]])
+            wanted = state[0, start : start + len(text)].mean(0)
             torch.testing.assert_close(found.layers[name][row], wanted, atol=1e-4, rtol=0)
     torch.testing.assert_close(found.design() @ source.head.T, found.logits, atol=1e-4, rtol=0)
 

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor
 
-from calibrant.core.encoded import Encoded
-from calibrant.core.errors import InputError
+from calibrant.core.encoded import Encoded, Inputs
+from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import FittedMethod
 from calibrant.core.options import Reopening
 from calibrant.core.records import UNSAVED
@@ -22,6 +22,7 @@ from calibrant.models import Model
 from calibrant.models.opening import generates_text
 from calibrant.sources.base import Cost, Given, Run
 from calibrant.sources.classifier import Classifier, open_models
+from calibrant.sources.classifier.cutting import check_cut
 from calibrant.sources.prompted.reader import Reader
 from calibrant.sources.prompted.running import Prompter
 from calibrant.sources.prompts import Cells, Prompt, open_tables, read_prompt
@@ -103,10 +104,10 @@ class Prompted(Classifier, tag="prompted-source"):
         return self.prompt.sample()
 
     def encode(self, split: Split, run: Run) -> tuple[Encoded, Cost]:
-        """A watcher is not given the pass, so its method makes one of its own."""
+        """A gate may cut the pass. No other watcher follows it, so its method makes a pass of its own."""
         assert isinstance(split.inputs, Cells)
         main, *others = (
-            prompter.encode(split.inputs, split.name, replace(run, layers=()) if index else run)
+            prompter.encode(split.inputs, split.name, replace(run, layers=(), watcher=None) if index else run)
             for index, prompter in enumerate(self.prompters)
         )
         members = torch.stack([self.narrow(other.encoded.logits) for other in others], 1) if others else None
@@ -136,6 +137,19 @@ class Prompted(Classifier, tag="prompted-source"):
     @property
     def head_dropout(self) -> float:
         return 0.0
+
+    def cuts(self) -> tuple[dict[str, int], int]:
+        prompter = self.prompters[0]
+        if not prompter.shares_start:
+            raise NotApplicable(
+                f"Only a causal model that shares its prompt's start can be cut, and not {self.name}."
+            )
+        return {name: prompter.asker.depths.index(name) for name in prompter.layers}, len(
+            prompter.asker.blocks
+        )
+
+    def check_cut(self, sample: Inputs) -> None:
+        check_cut(replace(self, prompters=self.prompters[:1]), sample, *self.cuts())
 
     def obstacle(self, needs: str) -> str | None:
         if needs in ("logits", "layers") or (needs == "model" and len(self.models) > 1):

@@ -2,9 +2,10 @@
 
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from calibrant.core.encoded import Encoded, with_intercept
 from calibrant.core.errors import InputError, unknown_name
+from calibrant.core.exits import Gate, Gated
 from calibrant.core.memory import in_halves, is_out_of_memory
 from calibrant.core.spill import empty_states
 from calibrant.models import Model
@@ -22,9 +24,11 @@ from calibrant.models.internals.depths import MAX_DEPTHS
 from calibrant.models.internals.head import Head
 from calibrant.models.model import Encoding
 from calibrant.models.running.batching import TokenRows
+from calibrant.models.running.processes import Processes
 from calibrant.sources.base import Run
 from calibrant.sources.prompted.answers import shared_length
-from calibrant.sources.prompted.asker import Asker, EncoderAsker
+from calibrant.sources.prompted.asker import Asker, EncoderAsker, Found
+from calibrant.sources.prompted.following import Leaves
 from calibrant.sources.prompted.reader import Asked, Reader
 from calibrant.sources.prompted.trees import Tree, chains, whole_tree
 from calibrant.sources.prompts import Cells
@@ -87,7 +91,7 @@ class Prompter:
         return self._starts[size]
 
     @cached_property
-    def _probe(self) -> tuple[Tree, Any]:
+    def _probe(self) -> tuple[Tree, Found]:
         """The last question and leaf of a made-up row, run plainly at every depth."""
         prompts = self._samples[0]
         tree = self._plain(0, prompts, self.answers.leaves[-1:])[-1]
@@ -136,7 +140,9 @@ class Prompter:
         states = empty_states({depth: probe.states[depth].shape[1] for depth in depths}, total, dtype)
         # No key can cover the code of a module in memory. Processes must all take the same road.
         caches = run.cache and self.model.source is not None and run.processes.count == 1
-        store = TensorCache(["prompted", self.model.settings, depths], caches)
+        store = TensorCache(["prompted-text", self.model.settings, depths], caches)
+        gate = run.watcher if isinstance(run.watcher, Gate) and not run.cache else None
+        gate = gate if run.processes.count == 1 else None
         done, computed, spent = 0.0, 0, torch.zeros(2, dtype=torch.float64)
 
         def advance(rows: float) -> None:
@@ -150,8 +156,11 @@ class Prompter:
             parts = {name: part[span.start : span.stop] for name, part in whole.items()}
             parts |= {LAYER + name: part[span.start : span.stop] for name, part in states.items()}
             if (stored := store.get(shard.digest())) is None:
+                leaves = None if gate is None else partial(_leaves, gate, span.start)
                 with self._running():
-                    stored = parts | {_COST: self._compute(shard, depths, parts, advance, run)}
+                    stored = parts | {
+                        _COST: self._compute(shard, depths, parts, advance, run.processes, leaves)
+                    }
                 for name, part in parts.items():
                     check_finite(part, span, what, "logits" if name == LOGITS else "hidden states")
                 store.put(shard.digest(), stored)
@@ -161,7 +170,9 @@ class Prompter:
                     part.copy_(stored[name])
                 advance(len(span))
             spent += stored[_COST]
-        encoded = Encoded(whole[LOGITS], whole[FEATURES], states, inputs=inputs)
+        encoded = Encoded(
+            whole[LOGITS], whole[FEATURES], states if gate is None else Gated(states, gate), inputs=inputs
+        )
         return Encoding(encoded, int(spent[1]), computed, spent[0].item())
 
     def _compute(
@@ -170,29 +181,37 @@ class Prompter:
         depths: Sequence[str],
         into: Mapping[str, Tensor],
         advance: Callable[[float], None],
-        run: Run,
+        processes: Processes,
+        leaves: Leaves | None,
     ) -> Tensor:
         """Fill `into`, and give the seconds that it took and the rows that were cut."""
-        began, processes = time.perf_counter(), run.processes
+        began = time.perf_counter()
         rows = [self._ask(shard.row(row)) for row in range(len(shard))]
         shape = len(self.reader.questions), len(self.answers.nodes), len(self.answers.tokens) + 1
         for part in into.values():
             part.zero_()
         own = range(processes.rank, len(rows), processes.count)
         advance(len(rows) - len(own))
-        pending = dict[int, Tensor]()
+        pending, ungated = defaultdict[int, Tensor](lambda: into[LOGITS].new_zeros(shape)), set[int]()
         for size, trees in self._batches({row: rows[row] for row in own}):
-            start = None if size is None else self._start(size)
-            for some, found in in_halves(lambda some: (some, self.asker.run(some, depths, start)), trees):  # noqa: B023
+            ungated |= {tree.row for tree in trees if size is None}
+            work = partial(self._run, depths, size, leaves)
+            # A gate must not meet a row twice.
+            for some, found in [work(trees)] if leaves else in_halves(work, trees):
                 index = torch.tensor([tree.row for tree in some])
-                pooled = {FEATURES: found.features} | {LAYER + name: s for name, s in found.states.items()}
-                for name, part in pooled.items():
-                    into[name].index_add_(0, index, part.cpu())
-                for tree, reads in zip(some, found.reads.cpu(), strict=True):
-                    if tree.row not in pending:
-                        pending[tree.row] = reads.new_zeros(shape)
+                for name, part in found.states.items():
+                    into[LAYER + name].index_add_(0, index, part.cpu())
+                for place, reads, state in zip(
+                    found.stayed, found.reads.cpu(), found.features.cpu(), strict=True
+                ):
+                    tree = some[place]
+                    into[FEATURES][tree.row] += state
                     pending[tree.row][tuple(zip(*tree.reads, strict=True))] = reads[: len(tree.reads)]
             advance(sum(share for tree in trees for _, share in tree.answer))
+        late = torch.tensor(sorted(ungated), dtype=torch.long)
+        for depth in depths:  # A row of several plain sequences has its states only now.
+            if leaves and len(late):
+                late = late[~leaves(depth, late, into[LAYER + depth][late])]
         if pending:
             into[LOGITS][list(pending)] = self.answers.scores(torch.stack(list(pending.values()))).flatten(1)
         seconds = processes.total(torch.tensor(time.perf_counter() - began, dtype=torch.float64)).item()
@@ -200,6 +219,15 @@ class Prompter:
             part.copy_(processes.total(part))
         cut = sum(any(asked.cut for asked in prompts) for prompts in rows)
         return torch.tensor([seconds, cut], dtype=torch.float64)
+
+    def _run(
+        self, depths: Sequence[str], size: int | None, leaves: Leaves | None, trees: Sequence[Tree]
+    ) -> tuple[Sequence[Tree], Found]:
+        if size is None:
+            return trees, self.asker.run(trees, depths)
+        rows = torch.tensor([tree.row for tree in trees])
+        by_place = leaves and (lambda depth, places, states: leaves(depth, rows[places], states))
+        return trees, self.asker.run(trees, depths, self._start(size), by_place)
 
     def _batches(self, rows: Mapping[int, list[Asked]]) -> Iterator[tuple[int | None, list[Tree]]]:
         """Trees of like size, with the length of the start that they go on from, or None if they are plain."""
@@ -232,3 +260,10 @@ class Prompter:
         for question, tree in enumerate(trees):
             tree.reads = {(question, node): 0 for node in range(len(self.answers.nodes))}
         return trees
+
+
+def _leaves(gate: Gate, first: int, depth: str, rows: Tensor, states: Tensor) -> Tensor:
+    """`first` is the place of the shard in its split."""
+    if depth not in gate.layers:
+        return torch.zeros(len(rows), dtype=torch.bool)
+    return gate.leaves(depth, rows + first, states.cpu().float())
