@@ -53,9 +53,9 @@ def load_with_head(source: str, task: Task, head: str, *, trust_remote_code: boo
                 torch.nn.init.normal_(part.weight, std=0.02)
                 if part.bias is not None:
                     torch.nn.init.zeros_(part.bias)
-    absent = sorted(missing + mismatched)
-    if absent := [key for key in absent if key.split(".")[0] not in new and "pooler" not in key]:
-        raise InputError(f"{source} holds no weights that fit {absent[0]}. Check it against its config.json.")
+    for key in sorted(missing + mismatched):
+        if key.split(".")[0] not in new and "pooler" not in key:
+            raise InputError(f"{source} holds no weights that fit {key}. Check it against its config.json.")
     return module, new
 
 
@@ -83,13 +83,6 @@ def open_tokenizer(source: str, *, trust_remote_code: bool = False) -> Tokenizer
     if found is None:
         raise InputError(f"{source} holds no tokenizer. Save one there with its save_pretrained.")
     return Tokenizer(found)
-
-
-def save_tokenizer(tokenizer: Tokenizer, length: int | None, folder: Path) -> None:
-    """It keeps the limit on `length`, so that the model is used as it was trained."""
-    if length is not None:
-        tokenizer.inner.model_max_length = length
-    tokenizer.save(folder)
 
 
 def _describe(config: Any, task: Task) -> None:

@@ -3,20 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from calibrant.core.likelihood import Likelihood, likelihood_of
-from calibrant.core.task import Task
 from calibrant.models.running.batching import TokenRows
 from calibrant.training import vote
 from calibrant.training.learner import Learner
 from calibrant.training.loop import Schedule
 from calibrant.training.machine import Machine
-from calibrant.training.supervised import Order
+from calibrant.training.recipes import StudentRecipe
+from calibrant.training.seeds import derive
+from calibrant.training.supervised import WARMUP_SHARE, Order
 
-_WARMUP_SHARE = 0.06
 _LABELLED_RATE = 0.25  # of the peak, since that stage only adjusts a student that has learned the task
 
 Validator = Callable[[Tensor], dict[str, float]]
@@ -30,28 +31,11 @@ class Stages(Schedule):
     unlabelled_steps: int
 
     def rate(self, step: int) -> float:
-        first = self.unlabelled_steps
-        steps, step, scale = (
-            (first, step, 1.0) if step < first else (self.steps - first, step - first, _LABELLED_RATE)
-        )
-        stage = replace(self, steps=steps, warmup=round(_WARMUP_SHARE * steps))
+        steps, scale = self.unlabelled_steps, 1.0
+        if step >= steps:
+            steps, step, scale = self.steps - steps, step - steps, _LABELLED_RATE
+        stage = replace(self, steps=steps, warmup=round(WARMUP_SHARE * steps))
         return scale * Schedule.rate(stage, step)
-
-
-@dataclass(frozen=True)
-class ScoredRows:
-    """The unlabelled rows and then the labelled ones, which have the `targets`.
-
-    `scores` are the teachers' calibrated logits, (rows, teachers, width), passed through `centred`.
-    """
-
-    rows: TokenRows
-    scores: Tensor
-    targets: Tensor | None
-
-    @property
-    def unlabelled(self) -> int:
-        return len(self.scores) - (0 if self.targets is None else len(self.targets))
 
 
 def centred(likelihood: Likelihood, logits: Tensor) -> Tensor:
@@ -59,45 +43,59 @@ def centred(likelihood: Likelihood, logits: Tensor) -> Tensor:
     return logits - logits.mean(-1, keepdim=True) if likelihood.coupled else logits
 
 
+@dataclass
 class Distilling:
     """The loss is the squared error from the rule's target, as a mean over columns.
 
-    `orders` has each stage's order of rows, and its number of steps.
+    `rows` are the unlabelled ones and then any labelled ones, which have the `targets`. `scores` are the teachers'
+    calibrated logits, (rows, teachers, width), passed through `centred`.
     """
 
-    def __init__(
-        self,
-        learner: Learner,
-        task: Task,
-        rule: str,
-        scored: ScoredRows,
-        orders: Sequence[tuple[Order, int]],
-        val: TokenRows,
-        examine: Validator,
-        machine: Machine,
-    ) -> None:
-        self.module, self.rate_factor = learner.module, learner.rate_factor
-        self._task, self._likelihood, self._rule = task, likelihood_of(task), vote.RULES[rule]
-        self._scored, self._orders, self._machine = scored, orders, machine
-        self._learner, self._val, self._examine = learner, val, examine
+    learner: Learner
+    recipe: StudentRecipe
+    rows: TokenRows
+    scores: Tensor
+    targets: Tensor | None
+    val: TokenRows
+    examine: Validator
+    machine: Machine
+
+    def __post_init__(self) -> None:
+        recipe, self._likelihood = self.recipe, likelihood_of(self.learner.task)
+        self.module, self.rate_factor = self.learner.module, self.learner.rate_factor
+        self._unlabelled = len(self.scores) - (0 if self.targets is None else len(self.targets))
+        self._first, self._second = (
+            Order.of(rows, self.rows, recipe, self.machine, derive(recipe.seed, "stage", stage))
+            for stage, rows in enumerate(np.split(np.arange(len(self.scores)), [self._unlabelled]))
+        )
+        unlabelled_steps = recipe.epochs * self._first.steps_per_epoch
+        self.schedule = Stages(
+            steps=unlabelled_steps + recipe.labelled_epochs * self._second.steps_per_epoch,
+            unlabelled_steps=unlabelled_steps,
+            learning_rate=recipe.learning_rate,
+            eval_every=self._first.steps_per_epoch,
+            seed=recipe.seed,
+            select=True,
+        )
 
     def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
-        (unlabelled, steps), (labelled, _) = self._orders
-        return unlabelled.step(step) if step < steps else labelled.step(step - steps)
+        steps = self.schedule.unlabelled_steps
+        return self._first.step(step) if step < steps else self._second.step(step - steps)
 
     def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
-        scored, index = self._scored, torch.tensor(items)
+        index = torch.tensor(items)
         module.eval()  # Dropout would put noise into the votes.
-        student = centred(self._likelihood, self._logits(module, scored.rows, items))
-        teachers = scored.scores[index].to(student.device)
-        if scored.targets is None or items[0] < scored.unlabelled:
-            target = self._rule(student, teachers)
+        student = centred(
+            self._likelihood, self.learner.run(module, self.rows, items, self.machine.device)[0]
+        )
+        teachers = self.scores[index].to(student.device)
+        if self.targets is None or items[0] < self._unlabelled:
+            target = vote.RULES[self.recipe.rule](student, teachers)
         else:
-            labels = scored.targets[index - scored.unlabelled]
-            truth = self._likelihood.dense(labels, scored.scores[index, 0]).to(student.device)
+            labels = self.targets[index - self._unlabelled]
+            truth = self._likelihood.dense(labels, self.scores[index, 0]).to(student.device)
             target = vote.guided(student, teachers, truth, self._cross_entropies(teachers, truth))
-        tokens = sum(len(scored.rows.columns["input_ids"][item]) for item in items)
-        return (student - target).square().mean(1).sum(), tokens
+        return (student - target).square().mean(1).sum(), int(self._first.lengths[list(items)].sum())
 
     def _cross_entropies(self, teachers: Tensor, truth: Tensor) -> Tensor:
         """Each teacher's on the row's class, or on each independent label."""
@@ -106,12 +104,7 @@ class Distilling:
         return F.softplus(teachers * (1 - 2 * truth[:, None]))
 
     def validate(self) -> dict[str, float]:
-        logits = torch.zeros(len(self._val.columns["input_ids"]), self._task.width)
-        for items in self._machine.share_of(self._val):
-            logits[items] = self._logits(self.module, self._val, items).cpu()
-        return self._examine(self._machine.processes.total(logits))
-
-    def _logits(self, module: nn.Module, rows: TokenRows, items: Sequence[int]) -> Tensor:
-        """In float32 whatever the precision, as the votes are."""
-        logits = self._learner.run(module, rows, items, self._machine.device).logits.float()
-        return logits[:, 1:] - logits[:, :1] if self._task.kind == "binary" else logits
+        logits = torch.zeros(len(self.val.columns["input_ids"]), self.learner.task.width)
+        for items in self.machine.share_of(self.val):
+            logits[items] = self.learner.run(self.module, self.val, items, self.machine.device)[0].cpu()
+        return self.examine(self.machine.processes.total(logits))

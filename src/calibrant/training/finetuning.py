@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.encoded import Progress
 from calibrant.core.privacy import FEWEST_ROWS
 from calibrant.core.task import Task
 from calibrant.models.inputs import TextInputs, hash_tensors
@@ -16,20 +16,18 @@ from calibrant.models.loading.provenance import Seen
 from calibrant.models.opening import choose_max_length
 from calibrant.models.text.multiple_choice import OptionScorer, PromptTokenizer, load_language_model
 from calibrant.models.text.tokenizer import Tokenizer
-from calibrant.training.backbones import load_with_head, save_tokenizer
+from calibrant.training.backbones import load_with_head
 from calibrant.training.learner import ADAPTER, Learner
 from calibrant.training.loop import Schedule, train
 from calibrant.training.machine import Machine
 from calibrant.training.recipes import FinetuneRecipe
 from calibrant.training.record import Run, finish_run, finished_run
 from calibrant.training.seeds import derive, generator, seeded
-from calibrant.training.supervised import Labelled, Order, Supervised
-
-_WARMUP_SHARE = 0.06
+from calibrant.training.supervised import WARMUP_SHARE, Order, Supervised
 
 
 @dataclass(frozen=True)
-class Split:
+class LabelledTexts:
     inputs: TextInputs
     targets: Tensor
 
@@ -49,8 +47,8 @@ class TrainingData:
     source: str
     tokenizer: Tokenizer
     task: Task
-    train: Split
-    val: Split
+    train: LabelledTexts
+    val: LabelledTexts
     seen: Seen
     trust_remote_code: bool
     notes: list[str]
@@ -63,8 +61,8 @@ def finetune_member(
     member: int,
     machine: Machine,
     folder: Path,
-    progress: Progress = no_progress,
-    what: str = "Fine-tuning",
+    progress: Progress,
+    what: str,
 ) -> Run:
     """Train member number `member`, from 0, into `folder`, or go on from what the folder holds."""
     seed, task, tokenizer = derive(recipe.seed, "member", member), data.task, data.tokenizer
@@ -92,8 +90,8 @@ def finetune_member(
     rows = np.arange(len(data.train.inputs))
     if recipe.bootstrap:
         rows = generator(seed, "bootstrap").choice(rows, len(rows))
-    learner = Learner(classifier, head, task, data.train.targets[rows], scorer)
-    train_rows, val_rows = (_encode(s, tokenizer, length, learner) for s in (data.train, data.val))
+    learner = Learner(classifier, head, task, data.train.targets[rows], tokenizer, length, scorer)
+    train_rows, val_rows = learner.rows(data.train.inputs), learner.rows(data.val.inputs)
     if recipe.freeze_embeddings:
         learner.freeze_embeddings()
     if recipe.lora:
@@ -101,15 +99,21 @@ def finetune_member(
             more = recipe.variant.peft_settings() if recipe.variant else {}
             learner.add_lora(recipe.lora_rank, recipe.lora_blocks, **more)
     if recipe.head == "pooled":
-        learner.standardise_states(
-            train_rows.rows, generator(seed, "sample").permutation(rows), machine.device
-        )
+        learner.standardise_states(train_rows, generator(seed, "sample").permutation(rows), machine.device)
 
-    lengths = np.array([len(ids) for ids in train_rows.rows.columns["input_ids"]])
-    micro_batch = recipe.micro_batch or machine.micro_batch(recipe.batch_size)
-    order = Order(rows, lengths, recipe.batch_size, micro_batch, seed)
-    schedule = _schedule(recipe, order.steps_per_epoch, seed)
-    job = Supervised(learner, task, train_rows, val_rows, order, machine)
+    order = Order.of(rows, train_rows, recipe, machine, seed)
+    steps = recipe.epochs * order.steps_per_epoch
+    schedule = Schedule(
+        steps=steps,
+        learning_rate=recipe.peak_rate,
+        warmup=round(WARMUP_SHARE * steps),
+        floor=1.0 if recipe.averages else 0.0,
+        eval_every=recipe.eval_every or order.steps_per_epoch,
+        seed=seed,
+        select=recipe.selects,
+        patience=recipe.patience,
+    )
+    job = Supervised(learner, (train_rows, data.train.targets), (val_rows, data.val.targets), order, machine)
     with seeded(torch.device("cpu"), seed, "variant"):
         variant = recipe.variant(learner.module, learner.adapted, schedule, order) if recipe.variant else None
     after_step = variant.after_step if variant else None
@@ -120,8 +124,7 @@ def finetune_member(
         "planned_steps": schedule.steps,
         "steps_per_epoch": order.steps_per_epoch,
         **learner.describe(),
-        "max_length": length,
-        "truncated": train_rows.rows.truncated + val_rows.rows.truncated,
+        "truncated": train_rows.truncated + val_rows.truncated,
     }
     run = Run(settings, history, facts)
 
@@ -130,29 +133,7 @@ def finetune_member(
         learner.save(staging)
         if posterior is not None:
             posterior.write(staging / ADAPTER)
-        save_tokenizer(tokenizer, length, staging)
         data.seen.remember(staging)
 
     machine.processes.on_main(lambda: finish_run(folder, run, save))
     return run
-
-
-def _encode(split: Split, tokenizer: Tokenizer, length: int | None, learner: Learner) -> Labelled:
-    columns, truncated = tokenizer.encode(split.inputs, length)
-    return Labelled(learner.rows(columns, truncated), split.targets)
-
-
-def _schedule(recipe: FinetuneRecipe, steps_per_epoch: int, seed: int) -> Schedule:
-    steps = recipe.epochs * steps_per_epoch
-    return Schedule(
-        steps=steps,
-        learning_rate=recipe.peak_rate,
-        warmup=round(_WARMUP_SHARE * steps),
-        floor=1.0 if recipe.averages else 0.0,
-        weight_decay=0.01,
-        betas=(0.9, 0.99),
-        eval_every=recipe.eval_every or steps_per_epoch,
-        seed=seed,
-        select=recipe.selects,
-        patience=recipe.patience,
-    )

@@ -93,9 +93,7 @@ def ending_losses(model: Any, context: list[int], endings: list[list[int]], devi
         cache.batch_repeat_interleave(rows)
     lead = context[-1:] if shared else context
     # Padding on the right needs no mask, because no real token attends to it.
-    inputs = pad_sequence([torch.tensor(lead + ending[:-1]) for ending in endings], batch_first=True).to(
-        device
-    )
+    inputs = pad_sequence([torch.tensor(lead + end[:-1], device=device) for end in endings], batch_first=True)
     lengths = torch.tensor([len(ending) for ending in endings], device=device)
     position = torch.arange(inputs.shape[1], device=device) - (len(lead) - 1)
     scored = (position >= 0) & (position < lengths[:, None])

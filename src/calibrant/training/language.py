@@ -1,6 +1,7 @@
 """Pre-training as a job for the loop: predict each next token in windows of a corpus."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -50,22 +51,18 @@ class Windows:
         return float(-(held * np.log(counts / counts.sum())).sum() / held.sum())
 
 
+@dataclass
 class NextToken:
     """The loss is in nats a token. `extra_scores` joins in at each validation."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        windows: Windows,
-        batch_size: int,
-        micro_batch: int,
-        seed: int,
-        machine: Machine,
-        extra_scores: Callable[[], dict[str, float]],
-    ) -> None:
-        self.module, self._windows, self._machine, self._extra_scores = module, windows, machine, extra_scores
-        self._batch_size, self._micro_batch, self._seed = batch_size, micro_batch, seed
-        self._epoch = -1, windows.train
+    module: nn.Module
+    windows: Windows
+    batch_size: int
+    micro_batch: int
+    seed: int
+    machine: Machine
+    extra_scores: Callable[[], dict[str, float]]
+    _epoch: tuple[int, np.ndarray] | None = None
 
     def rate_factor(self, parameter: str) -> float:
         return 1.0
@@ -73,28 +70,25 @@ class NextToken:
     def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
         """Every window comes once, in random order, before any comes again."""
         chosen = []
-        for position in range(step * self._batch_size, (step + 1) * self._batch_size):
-            epoch, index = divmod(position, len(self._windows.train))
-            if self._epoch[0] != epoch:
-                self._epoch = epoch, generator(self._seed, "epoch", epoch).permutation(self._windows.train)
+        for position in range(step * self.batch_size, (step + 1) * self.batch_size):
+            epoch, index = divmod(position, len(self.windows.train))
+            if self._epoch is None or self._epoch[0] != epoch:
+                self._epoch = epoch, generator(self.seed, "epoch", epoch).permutation(self.windows.train)
             chosen.append(int(self._epoch[1][index]))
         return self._cut(chosen)
 
     def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
-        ids = torch.from_numpy(self._windows.read(items)).to(self._machine.device)
+        ids = torch.from_numpy(self.windows.read(items)).to(self.machine.device)
         logits = module(input_ids=ids[:, :-1], use_cache=False).logits
         mean = F.cross_entropy(logits.flatten(0, 1).float(), ids[:, 1:].flatten())
-        return mean * len(items), len(items) * self._windows.context
+        return mean * len(items), len(items) * self.windows.context
 
     def validate(self) -> dict[str, float]:
-        processes, val = self._machine.processes, self._windows.val.tolist()
+        processes, val = self.machine.processes, self.windows.val.tolist()
         own = self._cut(val)[processes.rank :: processes.count]
-        summed = torch.tensor(
-            sum(self.loss(self.module, items)[0].item() for items in own), dtype=torch.float64
-        )
-        return {"loss": processes.total(summed).item() / len(val)} | self._extra_scores()
+        summed = sum(self.loss(self.module, items)[0].item() for items in own)
+        total = processes.total(torch.tensor(summed, dtype=torch.float64))
+        return {"loss": total.item() / len(val)} | self.extra_scores()
 
     def _cut(self, windows: list[int]) -> list[list[int]]:
-        return [
-            windows[start : start + self._micro_batch] for start in range(0, len(windows), self._micro_batch)
-        ]
+        return [windows[at : at + self.micro_batch] for at in range(0, len(windows), self.micro_batch)]

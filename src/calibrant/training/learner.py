@@ -1,10 +1,10 @@
 """A backbone with a new head, set up to learn quickly, and put back in plain form to be saved."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,15 +13,24 @@ from torch import Tensor, nn
 from calibrant.core.errors import InputError
 from calibrant.core.likelihood import likelihood_of
 from calibrant.core.task import Task
+from calibrant.models.inputs import TextInputs
 from calibrant.models.internals.head import watching
 from calibrant.models.loading import huggingface
 from calibrant.models.loading.quiet import quiet
 from calibrant.models.running.batching import CPU_TOKENS, TokenRows
 from calibrant.models.running.families import Family
+from calibrant.models.text.tokenizer import Tokenizer
 
 ADAPTER = "adapter"
 _HEAD_RATE = 5.0
 _STANDARDISING_ROWS = 512
+
+
+class Penalised(NamedTuple):
+    """The output of a model that adds a `penalty` to each row's loss."""
+
+    logits: Tensor
+    penalty: Tensor
 
 
 class Learner:
@@ -38,11 +47,14 @@ class Learner:
         head: Sequence[str],
         task: Task,
         targets: Tensor,
+        tokenizer: Tokenizer,
+        length: int | None,
         scorer: nn.Module | None = None,
     ) -> None:
         self.module: Any = scorer or classifier
         self.adapted: Any = None
-        self._classifier, self._head = classifier, tuple(head)
+        self._classifier, self._head, self.task = classifier, tuple(head), task
+        self._tokenizer, self._length = tokenizer, length
         self._config = classifier.config.get_text_config()
         self._own = {name: getattr(self._config, name, None) for name in ("pad_token_id", "use_cache")}
         self.pad_id = huggingface.prepare(classifier)
@@ -52,16 +64,22 @@ class Learner:
         if scorer is None:
             self._start_at_base_rates(task, targets)
 
-    def rows(self, columns: Mapping[str, Sequence[Sequence[int]]], truncated: int) -> TokenRows:
-        """Tokenised rows, to be padded as this model needs."""
+    def rows(self, *parts: TextInputs) -> TokenRows:
+        """The parts tokenised and joined, to be padded as this model needs."""
+        columns, truncated = zip(*(self._tokenizer.encode(part, self._length) for part in parts), strict=True)
+        joined = {name: [row for part in columns for row in part[name]] for name in columns[0]}
         family = self._family
-        return TokenRows(columns, self.pad_id, True, truncated, family.most_padded, family.pads_left)
+        return TokenRows(joined, self.pad_id, True, sum(truncated), family.most_padded, family.pads_left)
 
-    def run(self, module: nn.Module, rows: TokenRows, items: Sequence[int], device: torch.device) -> Any:
-        """The output of `module`, which is `self.module` or a wrapper of it."""
+    def run(
+        self, module: nn.Module, rows: TokenRows, items: Sequence[int], device: torch.device
+    ) -> tuple[Tensor, Tensor | float]:
+        """The task's logits, always in float32, and any penalty. `module` is `self.module` or a wrapper of it."""
         batch = rows.batch(items).to(device, torch.float32)
         self._family.choose_attention(batch.tensors["input_ids"].shape[1])
-        return module(**batch.tensors)
+        output = module(**batch.tensors)
+        logits, penalty = output.logits.float(), output.penalty if isinstance(output, Penalised) else 0.0
+        return logits[:, 1:] - logits[:, :1] if self.task.kind == "binary" else logits, penalty
 
     def _linears(self) -> list[nn.Linear]:
         """The head's linear layers. With LoRA, the copies that are trained."""
@@ -133,9 +151,8 @@ class Learner:
         They are measured on the rows that come first in `shuffled`.
         """
         first, states, sample = self._linears()[0], [], shuffled[:_STANDARDISING_ROWS]
-        rows = replace(
-            rows, columns={name: [own[row] for row in sample] for name, own in rows.columns.items()}
-        )
+        columns = {name: [own[row] for row in sample] for name, own in rows.columns.items()}
+        rows = replace(rows, columns=columns)
         self.module.to(device).eval()
         with watching(first) as seen:
             for chosen in rows.plan(CPU_TOKENS):
@@ -154,11 +171,12 @@ class Learner:
         """Random weights have further to go than trained ones. LoRA's rate is high already."""
         return _HEAD_RATE if self._in_head(parameter) and self.adapted is None else 1.0
 
-    def describe(self) -> dict[str, int]:
+    def describe(self) -> dict[str, int | None]:
         parameters = list(self.module.parameters())
         return {
             "parameters": sum(p.numel() for p in parameters),
             "trained_parameters": sum(p.numel() for p in parameters if p.requires_grad),
+            "max_length": self._length,
         }
 
     @torch.no_grad()
@@ -185,6 +203,9 @@ class Learner:
                 self.adapted.save_pretrained(folder / ADAPTER, save_embedding_layers=False)
                 self.adapted.merge_and_unload()
             self._classifier.save_pretrained(folder)
+        if self._length is not None:  # so that the model is used as it was trained
+            self._tokenizer.inner.model_max_length = self._length
+        self._tokenizer.save(folder)
 
 
 def _top_blocks(model: nn.Module, layers: Sequence[str], count: int) -> tuple[str, ...]:

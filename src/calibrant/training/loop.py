@@ -53,12 +53,12 @@ class Schedule:
 
     steps: int
     learning_rate: float
-    warmup: int
-    floor: float
-    weight_decay: float
-    betas: tuple[float, float]
     eval_every: int
     seed: int
+    warmup: int = 0
+    floor: float = 0.0
+    weight_decay: float = 0.01
+    betas: tuple[float, float] = (0.9, 0.99)
     select: bool = False
     patience: int | None = None
 
@@ -136,14 +136,9 @@ class _Run:
         for name, parameter in self.parameters.items():
             decay = self.schedule.weight_decay if parameter.ndim > 1 else 0.0
             groups.setdefault((self.job.rate_factor(name), decay), []).append(parameter)
-        return torch.optim.AdamW(
-            [
-                {"params": ps, "factor": factor, "weight_decay": decay}
-                for (factor, decay), ps in groups.items()
-            ],
-            betas=self.schedule.betas,
-            fused=self.machine.device.type in ("cpu", "cuda"),
-        )
+        kinds = [{"params": own, "factor": key[0], "weight_decay": key[1]} for key, own in groups.items()]
+        fused = self.machine.device.type in ("cpu", "cuda")
+        return torch.optim.AdamW(kinds, betas=self.schedule.betas, fused=fused)
 
     def step(self) -> None:
         start, step, processes = time.perf_counter(), self.history.step, self.machine.processes

@@ -1,15 +1,14 @@
 """Pre-train GPT-2 from random weights, from a corpus to a folder that Transformers loads."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from calibrant.core.encoded import Progress, no_progress
+from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
 from calibrant.data.corpus import Corpus
 from calibrant.data.questions.hellaswag import Item
@@ -28,44 +27,43 @@ _EVALUATIONS = 10
 _DROPOUTS = ("embd_pdrop", "attn_pdrop", "resid_pdrop")
 
 
-def pretrain_model(
-    corpus: Corpus,
-    preset: Preset,
-    machine: Machine,
-    folder: Path,
-    *,
-    seed: int = 0,
-    eval_every: int | None = None,
-    hellaswag: Sequence[Item] = (),
-    progress: Progress = no_progress,
-) -> Run:
+@dataclass(frozen=True)
+class PretrainPlan:
+    """A request whose inputs have been found."""
+
+    corpus: Corpus
+    name: str
+    preset: Preset
+    eval_every: int | None
+    hellaswag: list[Item]
+    seed: int
+    warnings: tuple[str, ...] = ()
+
+
+def pretrain_model(plan: PretrainPlan, machine: Machine, folder: Path, progress: Progress) -> Run:
     """Train into `folder`, or go on from what it holds."""
-    shards = _shards(corpus, preset, machine, progress)
+    preset, seed = plan.preset, plan.seed
+    shards = _shards(plan.corpus, preset, machine, progress)
     windows, tokenizer = Windows(shards, preset.context, preset.val_tokens), shards.tokenizer()
+    settings = asdict(preset) | {"corpus_text_or_tokenizer_hash": shards.digest, "seed": seed}
     # Without dropout, the size of a micro-batch changes only the rounding.
-    settings = {
-        name: value for name, value in asdict(preset).items() if name not in ("micro_batch", "tokenizer")
-    }
-    settings |= {"corpus_text_or_tokenizer_hash": shards.digest, "seed": seed}
+    del settings["micro_batch"], settings["tokenizer"]
     if run := machine.processes.on_main(lambda: finished_run(folder, settings)):
         return run
     with seeded(torch.device("cpu"), seed, "weights"), quiet():
         model = transformers.GPT2LMHeadModel(_config(preset, len(shards.counts), tokenizer.eos_token_id))
 
     def extra_scores() -> dict[str, float]:
-        if not hellaswag:
+        if not (items := len(plan.hellaswag)):
             return {}
-        summed, normalised = count_right(model, tokenizer, hellaswag, machine)
-        items = len(hellaswag)
-        return {
-            "hellaswag": summed / items,
-            "hellaswag_normalised": normalised / items,
-            "hellaswag_items": items,
-        }
+        summed, normalised = (
+            right / items for right in count_right(model, tokenizer, plan.hellaswag, machine)
+        )
+        return {"hellaswag": summed, "hellaswag_normalised": normalised, "hellaswag_items": items}
 
     micro_batch = min(preset.micro_batch, math.ceil(preset.batch_size / machine.processes.count))
     job = NextToken(model, windows, preset.batch_size, micro_batch, seed, machine, extra_scores)
-    schedule = _schedule(preset, eval_every, seed)
+    schedule = _schedule(preset, plan.eval_every, seed)
     history = train(job, schedule, machine, folder, settings, progress, "Pre-training")
     facts = machine.describe() | {
         "learning_rate": preset.learning_rate,

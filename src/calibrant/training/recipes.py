@@ -19,7 +19,7 @@ _MicroBatch = Annotated[
 
 
 @dataclass(frozen=True, kw_only=True)
-class _HeadRecipe(Chance):
+class HeadRecipe(Chance):
     """For a backbone under a new head. `max_length` is the option of `Loading`, here so that it is recorded."""
 
     topic = "Training"
@@ -41,7 +41,7 @@ class _HeadRecipe(Chance):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FinetuneRecipe(_HeadRecipe):
+class FinetuneRecipe(HeadRecipe):
     epochs: Annotated[int, Option("N", "Passes over the training rows.")] = 3
     learning_rate: Annotated[float | None, Option("R", "The peak rate: 5e-5, or 5e-4 with --lora.")] = None
     eval_every: Annotated[int | None, Option("N", "Steps between validations. The default is an epoch.")] = (
@@ -99,7 +99,7 @@ class FinetuneRecipe(_HeadRecipe):
 
 
 @dataclass(frozen=True, kw_only=True)
-class StudentRecipe(_HeadRecipe):
+class StudentRecipe(HeadRecipe):
     rule: Annotated[str, Option("govern|mean|median", "How the teachers' scores are combined.")] = "govern"
     blocks: Annotated[int | None, Option("N", "Keep only so many of the student's blocks.")] = None
     epochs: Annotated[int, Option("N", "Passes over the unlabelled rows.")] = 5

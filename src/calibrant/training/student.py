@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,17 +15,15 @@ from calibrant.models.inputs import TextInputs
 from calibrant.models.loading import weights
 from calibrant.models.loading.provenance import Seen
 from calibrant.models.opening import choose_max_length
-from calibrant.models.running.batching import TokenRows
-from calibrant.training.backbones import load_with_head, open_tokenizer, save_tokenizer
-from calibrant.training.distilling import Distilling, ScoredRows, Stages, Validator
-from calibrant.training.finetuning import Split, rows_digest
+from calibrant.training.backbones import load_with_head, open_tokenizer
+from calibrant.training.distilling import Distilling, Validator
+from calibrant.training.finetuning import LabelledTexts, rows_digest
 from calibrant.training.learner import Learner
 from calibrant.training.loop import train
 from calibrant.training.machine import Machine
 from calibrant.training.recipes import StudentRecipe
 from calibrant.training.record import Run, finish_run, finished_run
 from calibrant.training.seeds import derive, generator, seeded
-from calibrant.training.supervised import Order
 
 
 @dataclass(frozen=True)
@@ -35,8 +32,8 @@ class StudentData:
 
     task: Task
     unlabelled: TextInputs
-    train: Split | None
-    val: Split
+    train: LabelledTexts | None
+    val: LabelledTexts
     teachers: str
     seen: Seen
 
@@ -54,8 +51,8 @@ class Student:
         if recipe.blocks is not None:
             keep_blocks(classifier, recipe.blocks, source, with_top=recipe.head == "standard")
         _reset_pooler(classifier)
-        self._tokenizer = open_tokenizer(source, **options)
-        self._length = choose_max_length(classifier, source, self._tokenizer, recipe.max_length)
+        tokenizer = open_tokenizer(source, **options)
+        length = choose_max_length(classifier, source, tokenizer, recipe.max_length)
         self._settings: Mapping[str, Any] = asdict(recipe) | {
             "task": task.kind,
             "labels_hash": derive(*task.labels),
@@ -65,7 +62,7 @@ class Student:
             "validation_rows_hash": data.val.digest(),
             "starting_weights_hash": weights.fingerprint(classifier.base_model),
         }
-        self._learner = Learner(classifier, head, task, data.val.targets)
+        self._learner = Learner(classifier, head, task, data.val.targets, tokenizer, length)
 
     def finished(self, folder: Path) -> Run | None:
         if run := finished_run(folder, self._settings):
@@ -75,65 +72,31 @@ class Student:
     def learn(
         self, scores: Tensor, examine: Validator, machine: Machine, folder: Path, progress: Progress
     ) -> Run:
-        """Train into `folder`, or go on from its checkpoint. `scores` are as in `ScoredRows`."""
+        """Train into `folder`, or go on from its checkpoint. `scores` are as in `Distilling`."""
         recipe, data, learner = self.recipe, self.data, self._learner
-        labelled = [] if data.train is None else [data.train.inputs]
-        rows, val = self._tokenise(data.unlabelled, *labelled), self._tokenise(data.val.inputs)
-        scored = ScoredRows(rows, scores, None if data.train is None else data.train.targets)
+        labelled, targets = ([], None) if data.train is None else ([data.train.inputs], data.train.targets)
+        rows, val = learner.rows(data.unlabelled, *labelled), learner.rows(data.val.inputs)
         if recipe.freeze_embeddings:
             learner.freeze_embeddings()
         if recipe.head == "pooled":
             shuffled = generator(recipe.seed, "sample").permutation(len(scores))
             learner.standardise_states(rows, shuffled, machine.device)
 
-        orders = self._orders(scored, machine)
-        (first, unlabelled_steps), steps = orders[0], sum(count for _, count in orders)
-        schedule = Stages(
-            steps=steps,
-            unlabelled_steps=unlabelled_steps,
-            learning_rate=recipe.learning_rate,
-            warmup=0,
-            floor=0.0,
-            weight_decay=0.01,
-            betas=(0.9, 0.99),
-            eval_every=first.steps_per_epoch,
-            seed=recipe.seed,
-            select=True,
-        )
-        job = Distilling(learner, data.task, recipe.rule, scored, orders, val, examine, machine)
-        history = train(job, schedule, machine, folder, self._settings, progress, "Distilling")
+        job = Distilling(learner, recipe, rows, scores, targets, val, examine, machine)
+        history = train(job, job.schedule, machine, folder, self._settings, progress, "Distilling")
         facts = machine.describe() | {
             "model": self.source,
-            "planned_steps": steps,
-            "unlabelled_steps": unlabelled_steps,
+            "planned_steps": job.schedule.steps,
+            "unlabelled_steps": job.schedule.unlabelled_steps,
             **learner.describe(),
-            "max_length": self._length,
             "truncated": rows.truncated,
         }
         run = Run(self._settings, history, facts)
         machine.processes.on_main(lambda: finish_run(folder, run, self._save))
         return run
 
-    def _tokenise(self, *parts: TextInputs) -> TokenRows:
-        columns, truncated = zip(*(self._tokenizer.encode(part, self._length) for part in parts), strict=True)
-        joined = {name: [row for part in columns for row in part[name]] for name in columns[0]}
-        return self._learner.rows(joined, sum(truncated))
-
-    def _orders(self, scored: ScoredRows, machine: Machine) -> list[tuple[Order, int]]:
-        recipe = self.recipe
-        micro_batch = recipe.micro_batch or machine.micro_batch(recipe.batch_size)
-        lengths = np.array([len(ids) for ids in scored.rows.columns["input_ids"]])
-        stages = np.split(np.arange(len(lengths)), [scored.unlabelled])
-        orders: list[tuple[Order, int]] = []
-        for rows, epochs in zip(stages, (recipe.epochs, recipe.labelled_epochs), strict=True):
-            seed = derive(recipe.seed, "stage", len(orders))
-            order = Order(rows, lengths, recipe.batch_size, micro_batch, seed)
-            orders.append((order, epochs * order.steps_per_epoch))
-        return orders
-
     def _save(self, staging: Path) -> None:
         self._learner.save(staging)
-        save_tokenizer(self._tokenizer, self._length, staging)
         self.data.seen.remember(staging)
 
 
@@ -167,11 +130,9 @@ def keep_blocks(classifier: Any, count: int, source: str, *, with_top: bool) -> 
     if count > depth:
         raise InputError(f"blocks is {count}, but {source} has only {depth}. Lower it.")
     stack = stacks[outermost[0]]
-    top, last = stack[-1].state_dict(), stack[count - 1].state_dict()
-    if with_top and [(name, t.shape) for name, t in top.items()] == [
-        (name, t.shape) for name, t in last.items()
-    ]:
-        stack[count - 1].load_state_dict(top)
+    top, last = ({name: t.shape for name, t in stack[at].state_dict().items()} for at in (-1, count - 1))
+    if with_top and top == last:
+        stack[count - 1].load_state_dict(stack[-1].state_dict())
     del stack[count:]
     for name, value in list(vars(config).items()):
         if isinstance(value, list) and len(value) == depth and "layer" in name:  # such as layer_types

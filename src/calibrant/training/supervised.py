@@ -3,36 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from calibrant.core.likelihood import likelihood_of
-from calibrant.core.task import Task
 from calibrant.models.running.batching import CPU_TOKENS, TokenRows
 from calibrant.training.learner import Learner
 from calibrant.training.machine import Machine
+from calibrant.training.recipes import HeadRecipe
 from calibrant.training.seeds import generator
 
 _SORTED_TOGETHER = 50  # micro-batches: more would save little padding, and keep the same rows together
-
-
-class Penalised(NamedTuple):
-    """The output of a model that adds a `penalty` to each row's loss."""
-
-    logits: Tensor
-    penalty: Tensor
-
-
-@dataclass(frozen=True)
-class Labelled:
-    rows: TokenRows
-    targets: Tensor
-
-    def __len__(self) -> int:
-        return len(self.targets)
+WARMUP_SHARE = 0.06
 
 
 @dataclass
@@ -46,13 +30,19 @@ class Order:
     seed: int
     _current: tuple[int, list[list[list[int]]]] | None = field(default=None, init=False)
 
+    @staticmethod
+    def of(rows: np.ndarray, tokens: TokenRows, recipe: HeadRecipe, machine: Machine, seed: int) -> "Order":
+        lengths = np.array([len(ids) for ids in tokens.columns["input_ids"]])
+        micro_batch = recipe.micro_batch or machine.micro_batch(recipe.batch_size)
+        return Order(rows, lengths, recipe.batch_size, micro_batch, seed)
+
     @property
     def steps_per_epoch(self) -> int:
         return math.ceil(len(self.rows) / self.batch_size)
 
-    def step(self, number: int) -> list[Sequence[int]]:
+    def step(self, step: int) -> list[Sequence[int]]:
         """The micro-batches of the step with this number, from 0."""
-        epoch, position = divmod(number, self.steps_per_epoch)
+        epoch, position = divmod(step, self.steps_per_epoch)
         if self._current is None or self._current[0] != epoch:
             self._current = epoch, self.epoch(epoch)
         return [part for batch in self._current[1][position] for part in _without_waste(batch, self.lengths)]
@@ -87,6 +77,10 @@ def _without_waste(batch: Sequence[int], lengths: np.ndarray) -> list[Sequence[i
     return [rows[long].tolist(), *_without_waste(rows[~long].tolist(), lengths)]
 
 
+Labelled = tuple[TokenRows, Tensor]
+"""Rows and their targets."""
+
+
 class Supervised:
     """The loss is the task's negative log likelihood, as `compare` reports it.
 
@@ -94,44 +88,37 @@ class Supervised:
     """
 
     def __init__(
-        self, learner: Learner, task: Task, train: Labelled, val: Labelled, order: Order, machine: Machine
+        self, learner: Learner, train: Labelled, val: Labelled, order: Order, machine: Machine
     ) -> None:
-        self.module, self.rate_factor = learner.module, learner.rate_factor
-        self._learner, self._task, self._train, self._val = learner, task, train, val
-        self._order, self._machine, self._likelihood = order, machine, likelihood_of(task)
-
-    def micro_batches(self, step: int) -> Sequence[Sequence[int]]:
-        return self._order.step(step)
+        self.module, self.rate_factor, self.micro_batches = learner.module, learner.rate_factor, order.step
+        self._learner, self._task, self._train, self._val = learner, learner.task, train, val
+        self._order, self._machine, self._likelihood = order, machine, likelihood_of(learner.task)
 
     def loss(self, module: nn.Module, items: Sequence[int]) -> tuple[Tensor, int]:
-        logits, dense, penalty = self._run(module, self._train, items)
+        logits, dense, penalty = self._run(module, *self._train, items)
         losses = self._losses(logits, dense) + penalty
         return losses.sum(), int(self._order.lengths[list(items)].sum())
 
     def validate(self) -> dict[str, float]:
-        sums = torch.zeros(2, dtype=torch.float64)
-        for items in self._machine.share_of(self._val.rows):
-            logits, dense, _ = self._run(self.module, self._val, items)
+        sums, (rows, targets) = torch.zeros(2, dtype=torch.float64), self._val
+        for items in self._machine.share_of(rows):
+            logits, dense, _ = self._run(self.module, rows, targets, items)
             if self._task.kind == "multiclass":
                 right = logits.argmax(1) == dense.argmax(1)
             else:
                 right = ((logits > 0) == (dense > 0.5)).all(1)
             sums += torch.stack([self._losses(logits, dense).sum(), right.sum()]).cpu()
-        loss, accuracy = (self._machine.processes.total(sums) / len(self._val)).tolist()
+        loss, accuracy = (self._machine.processes.total(sums) / len(targets)).tolist()
         return {"loss": loss} | ({} if self._task.kind == "regression" else {"accuracy": accuracy})
 
     def _run(
-        self, module: nn.Module, split: Labelled, items: Sequence[int]
+        self, module: nn.Module, rows: TokenRows, targets: Tensor, items: Sequence[int]
     ) -> tuple[Tensor, Tensor, Tensor | float]:
         """Logits and dense targets, both (rows, width), and any penalty."""
-        output = self._learner.run(module, split.rows, items, self._machine.device)
-        logits = output.logits.float()
-        if self._task.kind == "binary":
-            logits = logits[:, 1:] - logits[:, :1]
-        targets = self._learner.standardise(split.targets[list(items)])
+        logits, penalty = self._learner.run(module, rows, items, self._machine.device)
+        targets = self._learner.standardise(targets[list(items)])
         if targets.is_floating_point():
             targets = targets.float()
-        penalty = output.penalty if isinstance(output, Penalised) else 0.0
         return logits, self._likelihood.dense(targets.to(logits.device), logits), penalty
 
     def _losses(self, logits: Tensor, dense: Tensor) -> Tensor:

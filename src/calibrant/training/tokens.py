@@ -153,10 +153,5 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, limit: int | None, folder: Path
     if total % SHARD_TOKENS:
         np.save(folder / f"{total // SHARD_TOKENS:05}.npy", shard[: total % SHARD_TOKENS])
     tokenizer.save(folder)
-    index = {
-        "tokens": total,
-        "shard_tokens": SHARD_TOKENS,
-        "digest": digest.hexdigest(),
-        "counts": counts.tolist(),
-    }
-    (folder / _INDEX).write_text(json.dumps({"format": FORMAT} | index), encoding="utf-8")
+    index = {"format": FORMAT, "tokens": total, "shard_tokens": SHARD_TOKENS, "digest": digest.hexdigest()}
+    (folder / _INDEX).write_text(json.dumps(index | {"counts": counts.tolist()}), encoding="utf-8")

@@ -36,7 +36,7 @@ from calibrant.models.loading.provenance import (
 from calibrant.models.text.multiple_choice import is_language_model
 from calibrant.report import training as page
 from calibrant.training.backbones import locate_backbone, open_tokenizer
-from calibrant.training.finetuning import Split, TrainingData, finetune_member
+from calibrant.training.finetuning import LabelledTexts, TrainingData, finetune_member
 from calibrant.training.machine import Machine
 from calibrant.training.recipes import FinetuneRecipe
 from calibrant.training.record import recorded_settings
@@ -65,10 +65,10 @@ def read_training_data(
         task = discover_task(train_table, reading.columns, names=names, declared=declared)
     train = read_rows(train_table, task, reading.columns, labels="required")
     val = read_rows(val_table, task, reading.columns, labels="required", prefer=train.columns)
-    splits = {"train": _split(train), "val": _split(val)}
-    ids = {name: split.inputs.ids() for name, split in splits.items()}
+    learned, checked = _labelled(train), _labelled(val)
+    ids = {"train": learned.inputs.ids(), "val": checked.inputs.ids()}
     seen = read_seen(source) | Seen(hashes_of(ids["train"], train.groups), hashes_of(ids["val"], val.groups))
-    tokenizer = open_tokenizer(source, trust_remote_code=loading.trust_remote_code)
+    tokenizer = open_tokenizer(source, trust_remote_code=(trusted := loading.trust_remote_code))
     what = "target" if task.kind == "regression" else "option" if task.options else "label"
     notes = [
         train.note,
@@ -81,36 +81,22 @@ def read_training_data(
         )
     for note in notes:
         log.info(note)
-    warnings = [*train.warnings, *val.warnings, *overlap_warnings(ids), *_unlearnable(task, splits["train"])]
-    return TrainingData(
-        source,
-        tokenizer,
-        task,
-        splits["train"],
-        splits["val"],
-        seen,
-        loading.trust_remote_code,
-        notes,
-        warnings,
-    )
+    warnings = [*train.warnings, *val.warnings, *overlap_warnings(ids), *_unlearnable(task, learned)]
+    return TrainingData(source, tokenizer, task, learned, checked, seen, trusted, notes, warnings)
 
 
 def _is_multiple_choice(
     source: str, table: Table, reading: Reading, loading: Loading, head: str, out: PathLike | None
 ) -> bool:
     """Without --task, only where a classifier would not even see the options."""
-    trust = {"trust_remote_code": loading.trust_remote_code}
     if wants_options(reading.task):
         if head != "standard":
             raise InputError("Multiple choice uses the language model's own output layer. Leave --head out.")
         return True
-    if reading.task is not None or head != "standard":
+    if reading.task is not None or head != "standard" or table.find("text"):
         return False
-    if (
-        table.find("text")
-        or not has_options(table, reading.columns)
-        or not is_language_model(source, **trust)
-    ):
+    trusted = loading.trust_remote_code
+    if not (has_options(table, reading.columns) and is_language_model(source, trust_remote_code=trusted)):
         return False
     earlier = {} if out is None else recorded_settings(Path(out).expanduser())
     if "task" in earlier:
@@ -118,21 +104,20 @@ def _is_multiple_choice(
     return bool(find_questions(table, reading.columns).option_columns)
 
 
-def _split(rows: Rows) -> Split:
+def _labelled(rows: Rows) -> LabelledTexts:
     assert rows.texts is not None
-    return Split(TextInputs(rows.texts, rows.pairs), torch.tensor(rows.targets))
+    return LabelledTexts(TextInputs(rows.texts, rows.pairs), torch.tensor(rows.targets))
 
 
-def _unlearnable(task: Task, train: Split) -> list[str]:
+def _unlearnable(task: Task, train: LabelledTexts) -> list[str]:
     if task.kind == "regression" or task.options:
         return []
     targets = train.targets.numpy()
     flat = targets.ravel().astype(np.int64)
     counts = targets.sum(0) if task.kind == "multilabel" else np.bincount(flat, minlength=len(task.labels))
     absent = [label for label, count in zip(task.labels, counts, strict=True) if not count]
-    return (
-        [f"No train row has the label {listed(absent, 5)}, so the model cannot learn it."] if absent else []
-    )
+    warning = f"No train row has the label {listed(absent, 5)}, so the model cannot learn it."
+    return [warning] if absent else []
 
 
 def finetune_and_save(
@@ -202,6 +187,5 @@ def _verdict(task: Task, recipe: FinetuneRecipe, runs: Sequence[Results]) -> str
     if recipe.averages:
         weights = "the average weights of the later epochs"
     posterior = f" Add --methods {recipe.lora_variant} to compare, to sample the posterior around them."
-    return f"Kept {weights}, with {loss} of {best['loss']:.4f}{accuracy} on val.{stopped}" + posterior * bool(
-        recipe.variant
-    )
+    kept = f"Kept {weights}, with {loss} of {best['loss']:.4f}{accuracy} on val.{stopped}"
+    return kept + posterior if recipe.variant else kept

@@ -1,52 +1,34 @@
 """Pre-train a GPT-2 on a corpus."""
 
 import time
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from calibrant.core.encoded import Progress
 from calibrant.core.options import PathLike
 from calibrant.core.results import header, strict
-from calibrant.data.corpus import Corpus, open_corpus
-from calibrant.data.questions.hellaswag import Item, read_hellaswag
+from calibrant.data.corpus import open_corpus
+from calibrant.data.questions.hellaswag import read_hellaswag
 from calibrant.engine.results import Result
 from calibrant.engine.training.runs import describe_run
 from calibrant.report import training as page
 from calibrant.storage.runs import RunFolder
 from calibrant.training.hellaswag import describe_accuracy, sample_items
 from calibrant.training.machine import Machine
-from calibrant.training.presets import PRESETS, Preset
-from calibrant.training.pretraining import pretrain_model
+from calibrant.training.presets import PRESETS
+from calibrant.training.pretraining import PretrainPlan, pretrain_model
 from calibrant.training.recipes import PretrainRecipe
 
 _MANY_EPOCHS = 4
 
 
-@dataclass(frozen=True)
-class PretrainPlan:
-    """A request whose inputs have been found."""
-
-    corpus: Corpus
-    name: str
-    preset: Preset
-    eval_every: int | None
-    hellaswag: list[Item]
-    seed: int
-    warnings: tuple[str, ...] = ()
-
-
 def check_pretrain(corpus: PathLike, recipe: PretrainRecipe, text_column: str | None) -> PretrainPlan:
     preset, count = PRESETS[recipe.preset], recipe.hellaswag_items
-    changes = {
-        name: value for name, value in vars(recipe).items() if value is not None and hasattr(preset, name)
-    }
+    changes = {name: v for name, v in vars(recipe).items() if v is not None and hasattr(preset, name)}
     if "tokenizer" in changes:
         changes["tokenizer"] = str(recipe.tokenizer)
     preset = preset.changed(changes).checked()
-    items = (
-        [] if recipe.hellaswag is None else sample_items(read_hellaswag(recipe.hellaswag), count, recipe.seed)
-    )
+    every = [] if recipe.hellaswag is None else read_hellaswag(recipe.hellaswag)
+    items = sample_items(every, count, recipe.seed)
     idle = ("--hellaswag-items has no effect without --hellaswag.",) if count and not items else ()
     text = open_corpus(corpus, text_column, RunFolder.manifest)
     return PretrainPlan(text, recipe.preset, preset, recipe.eval_every, items, recipe.seed, idle)
@@ -54,8 +36,7 @@ def check_pretrain(corpus: PathLike, recipe: PretrainRecipe, text_column: str | 
 
 def run_pretrain(plan: PretrainPlan, machine: Machine, out: PathLike, progress: Progress) -> Result:
     start, folder = time.perf_counter(), Path(out).expanduser()
-    options: dict[str, Any] = {"seed": plan.seed, "eval_every": plan.eval_every, "hellaswag": plan.hellaswag}
-    run = pretrain_model(plan.corpus, plan.preset, machine, folder, progress=progress, **options)
+    run = pretrain_model(plan, machine, folder, progress)
     facts, last = run.facts, run.history.evaluations[-1]
     epochs, gain = run.history.tokens / facts["train_tokens"], facts["unigram_loss"] - last["loss"]
     warnings = [*plan.corpus.warnings, *plan.warnings]

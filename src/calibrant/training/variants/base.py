@@ -1,6 +1,8 @@
 """What a variant adds to the training of an adapter."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
 from calibrant.models.adapters.posterior import AdapterPosterior
@@ -11,24 +13,30 @@ DEFAULT = "default"
 """PEFT's name for a model's only adapter."""
 
 
+@dataclass(eq=False)
 class Variant(ABC):
     """Attached before training to the `module` that is run, which is the PEFT model `adapted` or holds its layers.
 
     All its state lies in the model's parameters and buffers, so the loop checkpoints and selects it with them.
     """
 
+    module: Any
+    adapted: Any
+    schedule: Schedule
+    order: Order
     averages: ClassVar[bool] = False
     """Whether it averages the epochs, so that the rate stays at its peak and no checkpoint is selected."""
 
-    def __init__(self, module: Any, adapted: Any, schedule: Schedule, order: Order) -> None:
+    @abstractmethod
+    def __post_init__(self) -> None:
+        """Attach to the model."""
+
+    @cached_property
+    def layers(self) -> dict[str, Any]:
         from peft.tuners.lora import LoraLayer
 
-        self.module, self.adapted, self.schedule, self.order = module, adapted, schedule, order
-        self.layers: dict[str, Any] = {
-            name: part
-            for name, part in adapted.get_base_model().named_modules()
-            if isinstance(part, LoraLayer)
-        }
+        modules = self.adapted.get_base_model().named_modules()
+        return {name: part for name, part in modules if isinstance(part, LoraLayer)}
 
     @classmethod
     def peft_settings(cls) -> dict[str, Any]:

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from calibrant.models.adapters.posterior import BlobPosterior
-from calibrant.training.loop import Schedule
-from calibrant.training.supervised import Order
 from calibrant.training.variants.base import DEFAULT, Variant
 
 PRIOR_STD, KL_RATE = 0.2, 0.01
@@ -44,9 +42,8 @@ def flipout(inputs: Tensor, std: Tensor) -> Tensor:
 class Blob(Variant):
     """M is the weight of each A, and G is a parameter beside it, `root`."""
 
-    def __init__(self, module: Any, adapted: Any, schedule: Schedule, order: Order) -> None:
-        super().__init__(module, adapted, schedule, order)
-        self._cycle = cycle_length(len(order.rows), order.batch_size)
+    def __post_init__(self) -> None:
+        self._cycle = cycle_length(len(self.order.rows), self.order.batch_size)
         self._factors = {f"{name}.lora_A": layer.lora_A[DEFAULT] for name, layer in self.layers.items()}
         for factor in self._factors.values():
             root = torch.empty_like(factor.weight).uniform_(_FIRST_ROOT / math.sqrt(2), _FIRST_ROOT)

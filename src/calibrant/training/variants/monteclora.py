@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from calibrant.models.adapters.posterior import MontecloraPosterior
-from calibrant.training.loop import Schedule
-from calibrant.training.supervised import Order, Penalised
+from calibrant.training.learner import Penalised
 from calibrant.training.variants.base import DEFAULT, Variant
 
 
@@ -17,15 +16,14 @@ class Monteclora(Variant):
 
         return {"monteclora_config": MontecloraConfig(buffer_size=1)}
 
-    def __init__(self, module: Any, adapted: Any, schedule: Schedule, order: Order) -> None:
-        super().__init__(module, adapted, schedule, order)
+    def __post_init__(self) -> None:
         self._samplers = {
             f"{name}.lora_A": layer.lora_monteclora_sampler[DEFAULT] for name, layer in self.layers.items()
         }
         for sampler in self._samplers.values():
             # PEFT draws its noise ahead. With that draw spent, each pass draws from its micro-batch's seed.
             sampler.sampler.get()
-        self._hook = module.register_forward_hook(self._add_penalty)
+        self._hook = self.module.register_forward_hook(self._add_penalty)
 
     def _add_penalty(self, module: Any, _: Any, output: Any) -> Any:
         """As part of the output, where the exchange of gradients looks for the parameters that were used."""

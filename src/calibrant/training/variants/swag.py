@@ -1,14 +1,12 @@
 """SWAG-LoRA: a Gaussian fitted to the adapter's weights at the ends of epochs (Onal et al. 2024)."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from calibrant.models.adapters.posterior import SwagPosterior
-from calibrant.training.loop import Schedule
-from calibrant.training.supervised import Order
 from calibrant.training.variants.base import DEFAULT, Variant
 
 MAX_DEVIATIONS = 5
@@ -51,12 +49,11 @@ class Swag(Variant):
 
     averages: ClassVar[bool] = True
 
-    def __init__(self, module: Any, adapted: Any, schedule: Schedule, order: Order) -> None:
-        super().__init__(module, adapted, schedule, order)
-        self._skipped = (schedule.steps // order.steps_per_epoch - 1) // 2
-        self._weights = [weight for weight in module.parameters() if weight.requires_grad]
+    def __post_init__(self) -> None:
+        self._skipped = (self.schedule.steps // self.order.steps_per_epoch - 1) // 2
+        self._weights = [weight for weight in self.module.parameters() if weight.requires_grad]
         self._sizes = [weight.numel() for weight in self._weights]
-        self._moments = module.moments = Moments(sum(self._sizes))
+        self._moments = self.module.moments = Moments(sum(self._sizes))
 
     @torch.no_grad()
     def after_step(self, step: int) -> None:
