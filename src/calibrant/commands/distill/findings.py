@@ -1,55 +1,35 @@
 """The student beside its teachers and their ensemble, on test."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-
-from torch import Tensor
-
-from calibrant.core.encoded import Encoded
-from calibrant.core.prediction import Prediction
+from calibrant.commands.distill.costs import Effort
 from calibrant.core.results import Results
-from calibrant.core.task import Task
-from calibrant.scoring.judge import Judge
 from calibrant.scoring.scoreboard import Scoreboard
 
 STUDENT, ENSEMBLE = "student", "ensemble"
 _POOR_SHARE = 0.95
 
 
-@dataclass(frozen=True)
-class Entrant:
-    """A calibrated model's predictions on test, and what they cost. Only a teacher has a `source`."""
-
-    prediction: Prediction
-    seconds: float
-    passes: int
-    temperature: float
-    source: str | None = None
-    fit_seconds: float | None = None
-    thresholds: Tensor | None = None
-
-
-def assess(task: Task, entrants: Mapping[str, Entrant], test: Encoded, seed: int) -> Results:
-    """`methods`, the student's share of the accuracy and of the cost, the verdict and any warnings."""
-    judge = Judge("test", task, test, None, None, seed, extra=["recall_at_90_precision"])
-    board = Scoreboard({"test": judge})
-    for name, entrant in entrants.items():
-        entry = board.add(name, {"test": entrant.prediction}, entrant.thresholds)
-        entry |= {
-            "source": entrant.source,
-            "diagnostics": {"temperature": entrant.temperature},
-            "fit_seconds": entrant.fit_seconds,
-            "predict_seconds": entrant.seconds,
-            "passes": entrant.passes,
-        }
-    methods = {
-        name: entry | {"versus_ensemble": board.versus(name, ENSEMBLE)}
-        for name, entry in board.methods.items()
+def described(
+    effort: Effort, temperature: float, source: str | None, fit_seconds: float | None = None
+) -> Results:
+    """What a calibrated model's entry holds beside its scores. Only a teacher has a `source`."""
+    return {
+        "source": source,
+        "diagnostics": {"temperature": temperature},
+        "fit_seconds": fit_seconds,
+        "predict_seconds": effort.seconds,
+        "passes": effort.passes,
     }
 
+
+def assess(board: Scoreboard) -> Results:
+    """`methods`, the student's share of the accuracy and of the cost, the verdict and any warnings."""
+    methods = board.methods
+    for name, entry in methods.items():
+        entry["versus_ensemble"] = board.versus(name, ENSEMBLE)
     own, theirs = (methods[name]["metrics"]["test"]["accuracy"]["value"] for name in (STUDENT, ENSEMBLE))
     share = own / theirs if theirs else None
-    cost = entrants[STUDENT].seconds / min(e.seconds for e in entrants.values() if e.source is not None)
+    fastest = min(entry["predict_seconds"] for entry in methods.values() if entry["source"] is not None)
+    cost = methods[STUDENT]["predict_seconds"] / fastest
     kept = "" if share is None else f", so it keeps {share:.1%} of it"
     verdict = (
         f"On test the student's accuracy is {own:.1%} and the ensemble's is {theirs:.1%}{kept}. "

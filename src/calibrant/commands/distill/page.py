@@ -62,22 +62,13 @@ RANKING = ModelRanking
 def page(results: Results) -> Page:
     run, ranking = results["runs"][0], ModelRanking(results)
     speeds = {name: ranking.speed(name) for name in ranking.names()}
+    recall, theirs = (percent(ranking.value(name, _RECALL)) for name in ("student", "ensemble"))
+    rows = f"On {count(results['rows']['test'])} test rows."
+    fastest = f"And {1 / results['relative_cost']:.1f}× the fastest teacher's."
     headlines = [
-        Headline(
-            percent(results["relative_accuracy"]),
-            "of the ensemble's accuracy",
-            f"On {count(results['rows']['test'])} test rows.",
-        ),
-        Headline(
-            percent(ranking.value("student", _RECALL)),
-            "recall at 90% precision",
-            f"The ensemble has {percent(ranking.value('ensemble', _RECALL))}.",
-        ),
-        Headline(
-            f"{speeds['student'] / speeds['ensemble']:.1f}×",
-            "the ensemble's speed",
-            f"And {1 / results['relative_cost']:.1f}× the fastest teacher's.",
-        ),
+        Headline(percent(results["relative_accuracy"]), "of the ensemble's accuracy", rows),
+        Headline(recall, "recall at 90% precision", f"The ensemble has {theirs}."),
+        Headline(f"{speeds['student'] / speeds['ensemble']:.1f}×", "the ensemble's speed", fastest),
         Headline(count(run["parameters"]), "parameters in the student"),
     ]
     figures = {

@@ -17,14 +17,14 @@ from calibrant.core.settings import check_count
 from calibrant.core.task import Task, parse_task_kind
 from calibrant.data import Columns, Table, overlap_warnings, read_label_names
 from calibrant.data.cells import counted
-from calibrant.engine.parts import Part, Partition, partition
+from calibrant.engine.parts import Partition, partition
 from calibrant.models import TextInputs
 from calibrant.models.ensemble import rows_seen
 from calibrant.models.loading.provenance import Seen, hashes_of, read_seen, records_folder
 from calibrant.sources.classifier import Classifier
 from calibrant.sources.rows import Split, open_rows
-from calibrant.training import finetuning
 from calibrant.training.backbones import locate_backbone
+from calibrant.training.finetuning import LabelledTexts
 from calibrant.training.recipes import StudentRecipe
 from calibrant.training.seeds import derive
 from calibrant.training.student import Student, StudentData
@@ -42,6 +42,7 @@ class DistillSetup:
     teachers: list[Teacher]
     splits: dict[str, Split]
     parts: Partition
+    test: TextInputs
     notes: list[str]
     warnings: list[str]
 
@@ -89,20 +90,24 @@ def check_distill(
     for note in notes:
         log.info(note)
 
-    keys = {name: _keys(splits[part.split], part) for name, part in dealt.parts.items()}
-    unlabelled_ids = unlabelled.ids()
-    trained = hashes_of(unlabelled_ids, unlabelled.rows.groups) | hashes_of(*keys.get("train", ([], None)))
-    seen = history | Seen(trained, hashes_of(*keys["val"]))
+    parts, hashes, unlabelled_ids = {}, {}, unlabelled.ids()
+    for name, part in dealt.parts.items():
+        split, places = splits[part.split], part.rows.tolist()
+        assert split.rows.targets is not None
+        parts[name] = LabelledTexts(texts_of(split).take(places), torch.tensor(split.rows.targets[places]))
+        groups = None if split.rows.groups is None else [split.rows.groups[row] for row in places]
+        hashes[name] = hashes_of(parts[name].inputs.ids(), groups)
+    trained = hashes_of(unlabelled_ids, unlabelled.rows.groups) | hashes.get("train", frozenset())
+    seen = history | Seen(trained, hashes["val"])
     for name in ("val", "test"):
-        warnings += overlap_warnings({"unlabelled": unlabelled_ids, name: keys[name][0]})
+        warnings += overlap_warnings({"unlabelled": unlabelled_ids, name: parts[name].inputs.ids()})
 
     identities = [json.dumps(teacher.identity()) for teacher in teachers]
-    parts = {name: _taken(splits[part.split], part) for name, part in dealt.parts.items()}
     digest = str(derive(*sorted(identities)))
     data = StudentData(task, texts_of(unlabelled), parts.get("train"), parts["val"], digest, seen)
     student = Student(source, recipe, data, loading.trust_remote_code)
     warnings += dealt.warnings + _teacher_warnings(teachers, identities, recipe.rule)
-    return DistillSetup(loading, student, teachers, splits, dealt, notes, warnings)
+    return DistillSetup(loading, student, teachers, splits, dealt, parts["test"].inputs, notes, warnings)
 
 
 def _open_tables(rows: Splits, columns: Columns) -> dict[str, Table]:
@@ -133,19 +138,6 @@ def _read_splits(tables: Mapping[str, Table], columns: Columns, task: Task) -> d
 def texts_of(split: Split) -> TextInputs:
     assert isinstance(split.inputs, TextInputs)
     return split.inputs
-
-
-def _taken(split: Split, part: Part) -> finetuning.Split:
-    assert split.rows.targets is not None
-    return finetuning.Split(
-        texts_of(split).take(part.rows.tolist()), torch.tensor(split.rows.targets[part.rows])
-    )
-
-
-def _keys(split: Split, part: Part) -> tuple[list[str], list[str] | None]:
-    """The ids and groups of a part's rows."""
-    rows, groups = part.rows.tolist(), split.rows.groups
-    return texts_of(split).take(rows).ids(), None if groups is None else [groups[row] for row in rows]
 
 
 def _teacher_warnings(teachers: Sequence[Teacher], identities: Sequence[str], rule: str) -> list[str]:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from calibrant import metrics
 from calibrant.commands.distill import page
-from calibrant.commands.distill.costs import Effort, model_effort, teacher_efforts
-from calibrant.commands.distill.findings import ENSEMBLE, STUDENT, Entrant, assess
+from calibrant.commands.distill.costs import model_effort, teacher_efforts
+from calibrant.commands.distill.findings import ENSEMBLE, STUDENT, assess, described
 from calibrant.commands.distill.reading import DistillSetup, texts_of
 from calibrant.commands.distill.scoring import Calibration, TeacherScorer
 from calibrant.core.encoded import Encoded, Progress
@@ -29,6 +29,8 @@ from calibrant.engine.training.runs import describe_run
 from calibrant.methods.registry import REFERENCE
 from calibrant.methods.scaling.temperature import fit_temperature
 from calibrant.models import open_model
+from calibrant.scoring.judge import Judge
+from calibrant.scoring.scoreboard import Scoreboard
 from calibrant.sources.classifier import Classifier
 from calibrant.sources.misreading import check_reading
 from calibrant.training.machine import Machine
@@ -51,8 +53,7 @@ def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress
     scored = {name: whole[part.split][part.rows] for name, part in parts.items()}
     calibration = Calibration(likelihood_of(task), scored["val"], data.val.targets)
     logits = None if run else scorer.score("unlabelled", data.unlabelled)
-    test_texts = texts_of(checked.splits[parts["test"].split]).take(parts["test"].rows.tolist())
-    efforts = teacher_efforts(checked.teachers, test_texts, machine.device)
+    efforts = teacher_efforts(checked.teachers, checked.test, machine.device)
     voices = [voice for teacher in checked.teachers for voice in teacher.voices]
     checked.teachers.clear()  # Their memory goes to the student.
     scoring_seconds = time.perf_counter() - start
@@ -64,9 +65,18 @@ def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress
         run = student.learn(calibration.rescale(logits), examine, machine, folder, progress)
     calibrated = _recalibrate(checked, machine, folder, progress)
 
-    effort = model_effort(calibrated.setup.source, test_texts, machine.device)
-    teachers = _teachers(voices, efforts, calibration, scored["test"])
-    entrants = {STUDENT: _student(calibrated, effort, run.history.seconds)} | teachers
+    effort = model_effort(calibrated.setup.source, checked.test, machine.device)
+    test, own = calibrated.setup.parts["test"], calibrated.fitted[STUDENT].fit
+    judge = Judge("test", task, test, None, None, student.recipe.seed, extra=["recall_at_90_precision"])
+    board = Scoreboard({"test": judge})
+    entry = board.add(
+        STUDENT, {"test": calibrated.prediction(STUDENT, "test")}, calibrated.thresholds(STUDENT)
+    )
+    entry |= described(effort, own.diagnostics["temperature"], None, run.history.seconds)
+    tempered, sources = [calibration.ensemble, *calibration.teachers], [None, *voices]
+    for number, prediction in enumerate(calibration.predictions(scored["test"])):
+        entry = board.add(f"teacher-{number}" if number else ENSEMBLE, {"test": prediction})
+        entry |= described(efforts[number], 1 / tempered[number].sharpness, sources[number])
     rows = {name: len(part) for name, part in parts.items()}
     results: Results = header("distill", student.recipe.seed) | {
         "model": student.source,
@@ -77,16 +87,16 @@ def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress
         "rows": {"unlabelled": len(data.unlabelled)} | rows,
         "runs": [describe_run(run, selected=True)],
         "notes": checked.notes,
-        **assess(task, entrants, calibrated.setup.parts["test"], student.recipe.seed),
+        **assess(board),
     }
     cut = f"Cut to {run.facts['max_length']} tokens: {run.facts['truncated']:,} of the student's training texts."
-    fits = [calibrated.fitted[STUDENT].fit.warnings, (), *calibration.warnings]
+    fits = [own.warnings, (), *calibration.warnings]
     warnings = [
         *doubts,
         *checked.warnings,
         *scorer.warnings,
         *[cut] * bool(run.facts["truncated"]),
-        *_attributed(dict(zip(entrants, fits, strict=True))),
+        *_attributed(dict(zip(board.methods, fits, strict=True))),
         *calibrated.predictor(STUDENT).package.policy.warnings,
     ]
     results["warnings"] += dict.fromkeys(warnings)
@@ -111,44 +121,15 @@ def _examine(task: Task, targets: Tensor, logits: Tensor) -> dict[str, float]:
 
 def _recalibrate(checked: DistillSetup, machine: Machine, folder: Path, progress: Progress) -> Contest:
     """Open the student as it was saved, and fit a temperature to it as `fit` would."""
-    loading, dealt = checked.loading, checked.parts
-    request = Request(
-        model=folder,
-        splits=Splits(val=checked.splits["val"]),
-        seed=checked.student.recipe.seed,
-        processes=machine.processes,
-    )
+    loading, dealt, seed = checked.loading, checked.parts, checked.student.recipe.seed
+    rows = Splits(val=checked.splits["val"])
+    request = Request(model=folder, splits=rows, seed=seed, processes=machine.processes)
     model = open_model(folder, device=loading.device, trust_remote_code=loading.trust_remote_code)
     splits = {name: split for name, split in checked.splits.items() if name != "train"}
     dealt = replace(dealt, parts={name: part for name, part in dealt.parts.items() if name != "train"})
     source = Classifier(task=checked.student.data.task, columns=splits["val"].rows.columns, models=(model,))
     setup = encode(Checked(request, source, splits, dealt), progress)
     return Contest(setup, {STUDENT: choice_of(REFERENCE).fit(setup.problem)}, saved_as={STUDENT: REFERENCE})
-
-
-def _student(calibrated: Contest, effort: Effort, fit_seconds: float) -> Entrant:
-    temperature = calibrated.fitted[STUDENT].fit.diagnostics["temperature"]
-    return Entrant(
-        calibrated.prediction(STUDENT, "test"),
-        *effort,
-        temperature,
-        None,
-        fit_seconds,
-        calibrated.thresholds(STUDENT),
-    )
-
-
-def _teachers(
-    voices: list[str], efforts: list[Effort], calibration: Calibration, logits: Tensor
-) -> dict[str, Entrant]:
-    """The ensemble, and then each teacher."""
-    names = [ENSEMBLE, *(f"teacher-{number + 1}" for number in range(len(voices)))]
-    temperatures = [1 / one.sharpness for one in (calibration.ensemble, *calibration.teachers)]
-    parts = zip(names, calibration.predictions(logits), efforts, temperatures, [None, *voices], strict=True)
-    return {
-        name: Entrant(prediction, *effort, temperature, source)
-        for name, prediction, effort, temperature, source in parts
-    }
 
 
 def _attributed(warnings: Mapping[str, Sequence[str]]) -> Iterator[str]:

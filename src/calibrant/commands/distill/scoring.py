@@ -1,7 +1,7 @@
 """The teachers' scores: run once, cached, and calibrated onto one scale."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -22,21 +22,22 @@ from calibrant.training.distilling import centred
 _ROWS_AT_ONCE = 32 * cache.SHARD_ROWS  # of which only the logits are kept
 
 
+@dataclass
 class TeacherScorer:
     """Scores rows with every teacher. `computed` counts the rows that a model had to be run on."""
 
-    def __init__(
-        self, task: Task, teachers: Sequence[Teacher], processes: Processes, progress: Progress
-    ) -> None:
-        self._task, self._teachers, self._processes, self._progress = task, teachers, processes, progress
-        self.computed = 0
-        self.warnings: list[str] = []
+    task: Task
+    teachers: Sequence[Teacher]
+    processes: Processes
+    progress: Progress
+    computed: int = 0
+    warnings: list[str] = field(default_factory=list)
 
     def score(self, name: str, inputs: TextInputs) -> Tensor:
         """The logits, (rows, teachers, width)."""
-        counts = [len(teacher.voices) for teacher in self._teachers]
-        logits = torch.empty(len(inputs), sum(counts), self._task.width)
-        for teacher, own in zip(self._teachers, logits.split(counts, 1), strict=True):
+        counts = [len(teacher.voices) for teacher in self.teachers]
+        logits = torch.empty(len(inputs), sum(counts), self.task.width)
+        for teacher, own in zip(self.teachers, logits.split(counts, 1), strict=True):
             truncated = 0
             for start in range(0, len(inputs), _ROWS_AT_ONCE):
                 rows = inputs.take(range(start, min(start + _ROWS_AT_ONCE, len(inputs))))
@@ -47,9 +48,8 @@ class TeacherScorer:
 
     def _run(self, teacher: Teacher, split: Split, into: Tensor) -> int:
         """Fill `into`, and count the texts that were cut. A predictor's work is cached, as it may rerun the model."""
-        encoded, cost = teacher.source.encode(
-            split, Run(layers=teacher.layers, progress=self._progress, processes=self._processes)
-        )
+        run = Run(layers=teacher.layers, progress=self.progress, processes=self.processes)
+        encoded, cost = teacher.source.encode(split, run)
         self.computed += cost.computed
         if teacher.predictor is None:
             into.copy_(teacher.logits(encoded))

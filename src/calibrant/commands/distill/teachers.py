@@ -141,13 +141,7 @@ def _open(given: Any, options: Reopening, max_length: int | None) -> Iterator[Te
     elif isinstance(given, str | os.PathLike | nn.Module):
         members = other_members(given := located(given))
         for number, source in enumerate([given, *members], 1):
-            model = open_model(
-                source,
-                device=options.device,
-                dtype=options.dtype,
-                max_length=max_length,
-                trust_remote_code=options.trust_remote_code,
-            )
+            model = open_model(source, **options.running | {"max_length": max_length})
             if number == 1:
                 name = str((model.adapter and model.adapter.source) or model.name)
             yield Teacher(f"{name} (member {number})" if members else name, (model,))
