@@ -26,26 +26,26 @@ from calibrant.training.record import Run, finish_run, finished_run
 from calibrant.training.seeds import derive, generator, seeded
 
 
-@dataclass(frozen=True)
-class StudentData:
-    """The rows that a student learns from. `teachers` is a hash of all that decides their scores."""
+@dataclass
+class Student:
+    """A backbone under a new head. Making one checks the backbone and the recipe, and trains nothing.
 
+    `teachers` is a hash of all that decides their scores.
+    """
+
+    source: str
+    recipe: StudentRecipe
     task: Task
     unlabelled: TextInputs
     train: LabelledTexts | None
     val: LabelledTexts
     teachers: str
     seen: Seen
+    trust_remote_code: bool
 
-
-class Student:
-    """A backbone under a new head. Making one checks the backbone and the recipe, and trains nothing."""
-
-    def __init__(
-        self, source: str, recipe: StudentRecipe, data: StudentData, trust_remote_code: bool
-    ) -> None:
-        self.source, self.recipe, self.data = source, recipe, data
-        task, options = data.task, {"trust_remote_code": trust_remote_code}
+    def __post_init__(self) -> None:
+        source, recipe, task = self.source, self.recipe, self.task
+        options = {"trust_remote_code": self.trust_remote_code}
         with seeded(torch.device("cpu"), recipe.seed, "head"):
             classifier, head = load_with_head(source, task, recipe.head, **options)
         if recipe.blocks is not None:
@@ -56,26 +56,26 @@ class Student:
         self._settings: Mapping[str, Any] = asdict(recipe) | {
             "task": task.kind,
             "labels_hash": derive(*task.labels),
-            "teachers_hash": data.teachers,
-            "unlabelled_rows_hash": rows_digest(data.unlabelled),
-            "training_rows_hash": None if data.train is None else data.train.digest(),
-            "validation_rows_hash": data.val.digest(),
+            "teachers_hash": self.teachers,
+            "unlabelled_rows_hash": rows_digest(self.unlabelled),
+            "training_rows_hash": None if self.train is None else self.train.digest(),
+            "validation_rows_hash": self.val.digest(),
             "starting_weights_hash": weights.fingerprint(classifier.base_model),
         }
-        self._learner = Learner(classifier, head, task, data.val.targets, tokenizer, length)
+        self._learner = Learner(classifier, head, task, self.val.targets, tokenizer, length)
 
     def finished(self, folder: Path) -> Run | None:
         if run := finished_run(folder, self._settings):
-            self.data.seen.remember(folder)  # It may come from another machine.
+            self.seen.remember(folder)  # It may come from another machine.
         return run
 
     def learn(
         self, scores: Tensor, examine: Validator, machine: Machine, folder: Path, progress: Progress
     ) -> Run:
         """Train into `folder`, or go on from its checkpoint. `scores` are as in `Distilling`."""
-        recipe, data, learner = self.recipe, self.data, self._learner
-        labelled, targets = ([], None) if data.train is None else ([data.train.inputs], data.train.targets)
-        rows, val = learner.rows(data.unlabelled, *labelled), learner.rows(data.val.inputs)
+        recipe, learner = self.recipe, self._learner
+        labelled, targets = ([], None) if self.train is None else ([self.train.inputs], self.train.targets)
+        rows, val = learner.rows(self.unlabelled, *labelled), learner.rows(self.val.inputs)
         if recipe.freeze_embeddings:
             learner.freeze_embeddings()
         if recipe.head == "pooled":
@@ -97,7 +97,7 @@ class Student:
 
     def _save(self, staging: Path) -> None:
         self._learner.save(staging)
-        self.data.seen.remember(staging)
+        self.seen.remember(staging)
 
 
 @torch.no_grad()

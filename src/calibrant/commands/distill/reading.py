@@ -27,7 +27,7 @@ from calibrant.training.backbones import locate_backbone
 from calibrant.training.finetuning import LabelledTexts
 from calibrant.training.recipes import StudentRecipe
 from calibrant.training.seeds import derive
-from calibrant.training.student import Student, StudentData
+from calibrant.training.student import Student
 
 log = logging.getLogger("calibrant")
 _LEAST_VOTERS = 3
@@ -104,8 +104,8 @@ def check_distill(
 
     identities = [json.dumps(teacher.identity()) for teacher in teachers]
     digest = str(derive(*sorted(identities)))
-    data = StudentData(task, texts_of(unlabelled), parts.get("train"), parts["val"], digest, seen)
-    student = Student(source, recipe, data, loading.trust_remote_code)
+    texts, trusted = texts_of(unlabelled), loading.trust_remote_code
+    student = Student(source, recipe, task, texts, parts.get("train"), parts["val"], digest, seen, trusted)
     warnings += dealt.warnings + _teacher_warnings(teachers, identities, recipe.rule)
     return DistillSetup(loading, student, teachers, splits, dealt, parts["test"].inputs, notes, warnings)
 

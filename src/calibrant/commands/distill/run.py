@@ -38,8 +38,7 @@ from calibrant.training.machine import Machine
 
 def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress: Progress) -> Comparison:
     start, student, folder = time.perf_counter(), checked.student, Path(out).expanduser()
-    data, task = student.data, student.data.task
-    run = machine.processes.on_main(lambda: student.finished(folder))
+    task, run = student.task, machine.processes.on_main(lambda: student.finished(folder))
 
     scorer = TeacherScorer(task, checked.teachers, machine.processes, progress)
     whole = {name: scorer.score(name, texts_of(split)) for name, split in checked.splits.items()}
@@ -51,8 +50,8 @@ def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress
     ]
     parts = checked.parts.parts
     scored = {name: whole[part.split][part.rows] for name, part in parts.items()}
-    calibration = Calibration(likelihood_of(task), scored["val"], data.val.targets)
-    logits = None if run else scorer.score("unlabelled", data.unlabelled)
+    calibration = Calibration(likelihood_of(task), scored["val"], student.val.targets)
+    logits = None if run else scorer.score("unlabelled", student.unlabelled)
     efforts = teacher_efforts(checked.teachers, checked.test, machine.device)
     voices = [voice for teacher in checked.teachers for voice in teacher.voices]
     checked.teachers.clear()  # Their memory goes to the student.
@@ -61,7 +60,7 @@ def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress
     if run is None:
         assert logits is not None
         logits = torch.cat([logits, scored["train"]]) if "train" in scored else logits
-        examine = partial(_examine, task, data.val.targets)
+        examine = partial(_examine, task, student.val.targets)
         run = student.learn(calibration.rescale(logits), examine, machine, folder, progress)
     calibrated = _recalibrate(checked, machine, folder, progress)
 
@@ -84,7 +83,7 @@ def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress
         "labels": task.labels,
         "rule": student.recipe.rule,
         "selected": STUDENT,
-        "rows": {"unlabelled": len(data.unlabelled)} | rows,
+        "rows": {"unlabelled": len(student.unlabelled)} | rows,
         "runs": [describe_run(run, selected=True)],
         "notes": checked.notes,
         **assess(board),
@@ -101,11 +100,8 @@ def run_distill(checked: DistillSetup, machine: Machine, out: PathLike, progress
     ]
     results["warnings"] += dict.fromkeys(warnings)
     results["encoded_rows"] = scorer.computed
-    results["seconds"] = {
-        "encode": scoring_seconds,
-        "train": run.history.seconds,
-        "total": time.perf_counter() - start,
-    }
+    total = time.perf_counter() - start
+    results["seconds"] = {"encode": scoring_seconds, "train": run.history.seconds, "total": total}
     return Comparison(page, strict(results), calibrated)
 
 
@@ -127,7 +123,7 @@ def _recalibrate(checked: DistillSetup, machine: Machine, folder: Path, progress
     model = open_model(folder, device=loading.device, trust_remote_code=loading.trust_remote_code)
     splits = {name: split for name, split in checked.splits.items() if name != "train"}
     dealt = replace(dealt, parts={name: part for name, part in dealt.parts.items() if name != "train"})
-    source = Classifier(task=checked.student.data.task, columns=splits["val"].rows.columns, models=(model,))
+    source = Classifier(task=checked.student.task, columns=splits["val"].rows.columns, models=(model,))
     setup = encode(Checked(request, source, splits, dealt), progress)
     return Contest(setup, {STUDENT: choice_of(REFERENCE).fit(setup.problem)}, saved_as={STUDENT: REFERENCE})
 
