@@ -4,7 +4,6 @@ from dataclasses import asdict
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from calibrant import metrics
 from calibrant.commands.fuse import Fusing
@@ -24,23 +23,15 @@ _LISTED = 100
 
 
 def advise(
-    fusing: Fusing,
-    seed: int,
-    task: Task,
-    fusion: Fusion,
-    items: Tensor,
-    cheap: Split,
-    fused: Classifier,
-    saved: Classifier,
+    fusing: Fusing, task: Task, fusion: Fusion, cheap: Split, fused: Classifier, saved: Classifier
 ) -> Results:
-    """`items` numbers the gold rows and then the cheap ones. No test row plays a part."""
-    rows = fusion.rows
-    trust = asdict(assess_trust(rows, items, fusion.fit(GOLD_ONLY), seed))
+    """No test row plays a part."""
+    trust = asdict(assess_trust(fusion.rows, fusion.items, fusion.fit(GOLD_ONLY), fusion.seed))
     trust["informative"] = fusion.informative
     return {
         "trust": trust | {"statement": trust_statement(trust)},
-        "plan": _plan(fusing, rows, fused, seed),
-        "label_next": _label_next(task, rows, items, cheap, fused, saved, seed),
+        "plan": _plan(fusing, fusion.rows, fused, fusion.seed),
+        "label_next": _label_next(task, fusion, cheap, fused, saved),
     }
 
 
@@ -57,32 +48,27 @@ def _plan(fusing: Fusing, rows: FusionRows, fused: Classifier, seed: int) -> Res
 
 
 def _label_next(
-    task: Task, rows: FusionRows, items: Tensor, cheap: Split, fused: Classifier, saved: Classifier, seed: int
+    task: Task, fusion: Fusion, cheap: Split, fused: Classifier, saved: Classifier
 ) -> list[Results]:
     """Distinct cheap rows that have no gold label. `row` counts the cheap file's rows of data from 1."""
-    held = int(rows.gold.sum())
-    first = torch.from_numpy(np.unique(items.numpy(), return_index=True)[1])
+    rows, held = fusion.rows, int(fusion.rows.gold.sum())
+    first = torch.from_numpy(np.unique(fusion.items.numpy(), return_index=True)[1])
     if not len(candidates := first[first >= held]):
         return []
-    places, values = next_rows(fused.posterior, rows.x[candidates], _LISTED, seed)
+    places, values = next_rows(fused.posterior, rows.x[candidates], _LISTED, fusion.seed)
     chosen, texts = candidates[places], cheap.rows.texts
     prediction = saved.predict(rows.x[chosen])
-    found = zip(
-        (chosen - held).tolist(),
-        label_names(task, class_indicators(rows.y[chosen]).argmax(1)),
-        label_names(task, metrics.predicted(task, prediction)),
-        metrics.confidence(task, prediction).tolist(),
-        values.tolist(),
-        strict=True,
-    )
+    labels = label_names(task, class_indicators(rows.y[chosen]).argmax(1))
+    answers = label_names(task, metrics.predicted(task, prediction))
+    confidences = metrics.confidence(task, prediction).tolist()
     return [
         {
             "row": row + 1,
             "text": None if texts is None else texts[row],
-            "cheap_label": label,
-            "prediction": answer,
-            "confidence": confidence,
-            "value": value,
+            "cheap_label": labels[place],
+            "prediction": answers[place],
+            "confidence": confidences[place],
+            "value": values[place].item(),
         }
-        for row, label, answer, confidence, value in found
+        for place, row in enumerate((chosen - held).tolist())
     ]

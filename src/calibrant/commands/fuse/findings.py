@@ -2,7 +2,7 @@
 
 from calibrant.core.results import Results
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, POOLED
-from calibrant.sources.rows import Split
+from calibrant.report.formats import direction
 
 SUMMARIES = {
     FUSED: "Learns from both kinds of label, and learns how they differ.",
@@ -11,17 +11,9 @@ SUMMARIES = {
 }
 
 
-def described(split: Split, truncated: int) -> Results:
-    return {"role": split.name, "rows": len(split), "truncated": truncated, "read": split.rows.note}
-
-
-def _direction(difference: Results) -> int:
-    return 0 if difference["low"] is None else (difference["low"] > 0) - (difference["high"] < 0)
-
-
 def effect(methods: Results, split: str) -> str:
     """What the cheap labels do to NLL, beyond noise: helps, unclear or harms."""
-    return ("helps", "unclear", "harms")[_direction(methods[FUSED]["versus"][GOLD_ONLY][split]["nll"]) + 1]
+    return ("helps", "unclear", "harms")[direction(methods[FUSED]["versus"][GOLD_ONLY][split]["nll"]) + 1]
 
 
 def verdict(results: Results, split: str) -> str:
@@ -50,13 +42,13 @@ def verdict(results: Results, split: str) -> str:
         )
     selected, fused = results["selected"], methods[FUSED]["versus"]
     against = methods[selected].get("versus", {}).get(GOLD_ONLY, {}).get(split)
-    if against and (_direction(against["nll"]) > 0 or _direction(against["accuracy"]) < 0):
-        measure = "NLL" if _direction(against["nll"]) > 0 else "accuracy"
+    if against and (direction(against["nll"]) > 0 or direction(against["accuracy"]) < 0):
+        measure = "NLL" if direction(against["nll"]) > 0 else "accuracy"
         return (
             f"The saved predictor, {selected}, is clearly worse than {GOLD_ONLY} in {measure}: use "
             f"--select {GOLD_ONLY}. {text}"
         )
-    if selected == FUSED and _direction(fused[POOLED][split]["nll"]) > 0:
+    if selected == FUSED and direction(fused[POOLED][split]["nll"]) > 0:
         text += f" The probabilities of {POOLED} are better by more than noise; --select {POOLED} saves it."
     if selected != FUSED:
         text += f" The saved predictor is {selected}."

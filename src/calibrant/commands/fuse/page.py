@@ -47,28 +47,27 @@ RANKING = ClassifierRanking
 
 def page(results: Results) -> Page:
     ranking, title = ClassifierRanking(results), "What the cheap labels are worth"
-    return Page(
-        "commands/fuse/page.html", title, _headlines(ranking), dict(_figures(ranking)), {"ranking": ranking}
-    )
+    figures = dict(_figures(ranking))
+    return Page("commands/fuse/page.html", title, _headlines(ranking), figures, {"ranking": ranking})
 
 
 def _headlines(ranking: Ranking) -> list[Headline]:
     trust, plan = ranking.results["trust"], ranking.results["plan"]
     accuracy, agreement = ranking.estimate(ranking.selected, "accuracy"), trust["agreement"]
-    known, counted = agreement["value"] is not None, trust["basis"] == "counted"
+    span = interval(agreement, percent)
+    if agreement["value"] is None:
+        matching = Headline("Unknown", "how often cheap labels match gold")
+    elif trust["basis"] == "counted":
+        matching = Headline(percent(agreement["value"]), "of cheap labels match gold", f"{span}, counted")
+    else:
+        matching = Headline(span, "of cheap labels match gold", "inferred")
     return [
         Headline(
             percent(ranking.value(ranking.selected, "accuracy")),
             f"of {ranking.selected}'s answers are right",
             f"95% interval {interval(accuracy, percent)}",
         ),
-        Headline(
-            (percent(agreement["value"]) if counted else interval(agreement, percent))
-            if known
-            else "Unknown",
-            "of cheap labels match gold" if known else "how often cheap labels match gold",
-            f"{interval(agreement, percent)}, counted" if counted else "inferred" * known,
-        ),
+        matching,
         Headline(
             f"{count(plan['best']['gold'])} gold, {count(plan['best']['cheap'])} cheap",
             "labels to buy next",

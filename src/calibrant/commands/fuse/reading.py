@@ -23,7 +23,6 @@ from calibrant.sources.features import ModelFeatures, Numbers, number_table
 from calibrant.sources.rows import Opened, Split, open_rows
 
 log = logging.getLogger("calibrant")
-Started = tuple[Source, dict[str, Opened], list[str]]
 
 
 def read_splits(
@@ -31,9 +30,20 @@ def read_splits(
 ) -> tuple[Source, dict[str, Split], list[str]]:
     """Gold, cheap and any test rows, all checked, and the warnings that are about no one of them."""
     given = {name: rows for name in ("gold", "cheap", "test") if (rows := getattr(fusing, name)) is not None}
-    source, opened, warnings = (_of_numbers if model is None else _of_model)(
-        model, given, fusing, reading, loading
-    )
+    if model is None:
+        if reading.text_column or reading.text_pair_column or loading.max_length:
+            raise InputError(
+                "Texts need a MODEL to encode them. Give one, or leave out the options for texts."
+            )
+        source, opened, warnings = _of_numbers(given, fusing, reading)
+    elif fusing.features is not None:
+        raise InputError("--features names columns to use in place of a model. Leave out one of the two.")
+    else:
+        from calibrant.models.embedding import open_embedder  # It imports transformers, which tables spare.
+
+        opened = {name: open_rows(rows, name, "required") for name, rows in given.items()}
+        task, warnings = _find_task(opened, dict.fromkeys(opened, reading.columns.label), reading)
+        source = ModelFeatures(task=task, models=(open_embedder(model, **loading.running),))
     splits = {}
     for name, rows in opened.items():
         splits[name] = source.read(rows, name, "required", reading.columns)
@@ -42,24 +52,10 @@ def read_splits(
     return source, splits, warnings
 
 
-def _of_model(
-    model: Any, given: dict[str, Any], fusing: Fusing, reading: Reading, loading: Loading
-) -> Started:
-    from calibrant.models.embedding import open_embedder  # It imports transformers, which tables spare.
-
-    if fusing.features is not None:
-        raise InputError("--features names columns to use in place of a model. Leave out one of the two.")
-    opened = {name: open_rows(rows, name, "required") for name, rows in given.items()}
-    task, warnings = _find_task(opened, dict.fromkeys(opened, reading.columns.label), reading)
-    return ModelFeatures(task=task, models=(open_embedder(model, **loading.running),)), opened, warnings
-
-
 def _of_numbers(
-    model: None, given: dict[str, Any], fusing: Fusing, reading: Reading, loading: Loading
-) -> Started:
+    given: dict[str, Any], fusing: Fusing, reading: Reading
+) -> tuple[Source, dict[str, Opened], list[str]]:
     columns, warnings = reading.columns, list[str]()
-    if columns.text or columns.text_pair or loading.max_length:
-        raise InputError("Texts need a MODEL to encode them. Give one, or leave out the options for texts.")
     gold = number_table(given["gold"], "gold", "required")
     names = tuple(dict.fromkeys(gold.require(name, "--features") for name in as_names(fusing.features)))
     if (label := label_column(gold, columns, names, None)) is None:
@@ -72,9 +68,8 @@ def _of_numbers(
     opened: dict[str, Opened] = {"gold": gold, "cheap": cheap}
     if "test" in given:
         opened["test"] = number_table(given["test"], "test", "required", names)
-    task, doubts = _find_task(
-        opened, {"gold": label, "cheap": label_column(cheap, columns, names, label)}, reading
-    )
+    label_of = {"gold": label, "cheap": label_column(cheap, columns, names, label)}
+    task, doubts = _find_task(opened, label_of, reading)
     return Numbers(task=task, names=names), opened, warnings + doubts
 
 

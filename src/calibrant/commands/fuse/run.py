@@ -11,7 +11,7 @@ from torch import Tensor
 
 from calibrant.commands.fuse import Fusing
 from calibrant.commands.fuse.advice import advise
-from calibrant.commands.fuse.findings import SUMMARIES, described, effect, verdict
+from calibrant.commands.fuse.findings import SUMMARIES, effect, verdict
 from calibrant.commands.fuse.reading import read_splits
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError
@@ -76,8 +76,9 @@ def run_fuse(
     encoded, costs, about = {}, {}, {}
     for name, split in splits.items():
         encoded[name], costs[name] = source.encode(split, Run(layers=(), progress=progress))
-        about[name] = described(split, costs[name].truncated)
-        warnings += [*split.rows.warnings, *source.truncation_warning(name, costs[name].truncated)]
+        cut = costs[name].truncated
+        about[name] = {"role": name, "rows": len(split), "truncated": cut, "read": split.rows.note}
+        warnings += [*split.rows.warnings, *source.truncation_warning(name, cut)]
     fit_start = time.perf_counter()
     both = Encoded(torch.cat([_features(encoded["gold"]), _features(encoded.pop("cheap"))]), groups=groups)
     source = source.learn(source.finish(both), seed)
@@ -93,9 +94,7 @@ def run_fuse(
         methods[name] = _entry(name, fusion, fitted[name])
         methods[name] |= {"fit_seconds": time.perf_counter() - began, "passes": len(source.models)}
     progress("fitting", len(METHODS), len(METHODS))
-    if rare := [
-        label for label, common in zip(task.labels, fusion.common(selected), strict=True) if not common
-    ]:
+    if rare := [task.labels[at] for at, common in enumerate(fusion.common(selected)) if not common]:
         warnings.append(
             f"{selected} has fewer than {FEWEST_ROWS} items to learn {listed(rare, 5)} from. So that the "
             "predictor gives none of them away, it ignores the features for those labels. Add rows."
@@ -110,9 +109,8 @@ def run_fuse(
     else:
         predictions, related = _cross_validate(fusion, seed, progress), groups[gold]
     counted = torch.from_numpy(np.flatnonzero(fresh))
-    judge = Judge(
-        scored, task, replace(shown, groups=related).take(counted), None, None, seed, extra=["auroc"]
-    )
+    unseen = replace(shown, groups=related).take(counted)
+    judge = Judge(scored, task, unseen, None, None, seed, extra=["auroc"])
     board = Scoreboard({scored: judge}, methods)
     for name, prediction in predictions.items():
         board.add(name, {scored: prediction.take(counted)})
@@ -128,9 +126,7 @@ def run_fuse(
         "splits": about,
         "methods": methods,
         "reliability": board.reliability(METHODS),
-        **advise(
-            fusing, seed, task, fusion, items, splits["cheap"], fitted[FUSED], saved[selected].classifier
-        ),
+        **advise(fusing, task, fusion, splits["cheap"], fitted[FUSED], saved[selected].classifier),
     }
     guesses = base_rate_warnings(results | {"splits": {scored: about[judged.name]}})
     results["warnings"] = warnings + flattered + guesses

@@ -18,6 +18,7 @@ import torch
 from calibrant.methods.fusion.classifier import class_probabilities, expected_sigmoid
 from calibrant.methods.fusion.kernel import FusionRows, squared_distances
 from calibrant.methods.fusion.posterior import Posterior
+from calibrant.methods.sharpness import antithetic_normal
 
 _POOL, _ROUNDS, _DRAWS = 1000, 50, 32
 _SHARES = 10
@@ -43,13 +44,10 @@ class Forecast:
         )
         self._rho, self._held = float(kernel.rho), (int(rows.gold.sum()), int((~rows.gold).sum()))
         self._mean, self._variance = posterior.latent(x)
-        probs = (
-            expected_sigmoid(self._mean, self._variance),
-            expected_sigmoid(*posterior.latent(x, gold=False)),
-        )
+        of_cheap = posterior.latent(x, gold=False)
+        probs = expected_sigmoid(self._mean, self._variance), expected_sigmoid(*of_cheap)
         self._information = [(p * (1 - p)).mean().item() for p in probs]
-        noise = torch.randn(_DRAWS // 2, *self._mean.shape, generator=generator, dtype=torch.float64)
-        self._noise = torch.cat([noise, -noise])
+        self._noise = antithetic_normal(_DRAWS, self._mean.shape, generator, self._mean)
 
     def variance(self, gold: int, cheap: int) -> float:
         """ε of f_gold after this many more labels."""

@@ -36,7 +36,7 @@ class Fusion:
     """
 
     def __init__(self, rows: FusionRows, seed: int, items: Tensor | None = None) -> None:
-        self.rows, self._seed, self._items = rows, seed, rows.groups if items is None else items
+        self.rows, self.seed, self.items = rows, seed, rows.groups if items is None else items
         self._exact_rows = min(EXACT_ROWS, math.isqrt(int(_STORED_VALUES / rows.y.shape[1])))
         self._rank = min(RANK, self._exact_rows // 2)
         self._bulk = rows.unrelated()
@@ -49,7 +49,7 @@ class Fusion:
     @cached_property
     def informative(self) -> bool:
         """Whether the cheap labels tell anything. If not, every fit of FUSED is that of GOLD_ONLY."""
-        return has_signal(self.rows.take(~self.rows.gold), self._gold_only, self._seed)
+        return has_signal(self.rows.take(~self.rows.gold), self._gold_only, self.seed)
 
     def fit(self, method: str, held_out: Tensor | None = None) -> Classifier[Posterior]:
         """Neither the rows at the indices `held_out`, nor any of their relatives, play a part."""
@@ -64,15 +64,13 @@ class Fusion:
         """What is scored and saved in place of `fitted`, the fit of these same arguments."""
         rows, common = self.rows.take(self._kept(method, held_out)), self.common(method)
         columns = common.all()[None] if rows.y.shape[1] == 1 else common
-        return Classifier(teach(fitted.posterior, rows, columns, self._seed), fitted.sharpness)
+        return Classifier(teach(fitted.posterior, rows, columns, self.seed), fitted.sharpness)
 
     def common(self, method: str) -> Tensor:
         """Whether each class has enough items, among the rows that `method` learns from, to hide each one."""
-        rows = self.rows.take(self._kept(method, None))
-        items = self._items[self._kept(method, None)]
-        return torch.tensor(
-            [len(items[own].unique()) >= FEWEST_ROWS for own in class_indicators(rows.y).bool().T]
-        )
+        kept = self._kept(method, None)
+        items, classes = self.items[kept], class_indicators(self.rows.y[kept]).bool()
+        return torch.tensor([len(items[own].unique()) >= FEWEST_ROWS for own in classes.T])
 
     def is_exact(self, method: str) -> bool:
         return int(self._kept(method, None).sum()) <= self._exact_rows
@@ -107,7 +105,7 @@ class Fusion:
     def _summary(self) -> Posterior:
         bulk = self.rows.take(self._bulk)
         kernel = self._tune(bulk, ONE_SOURCE, CHEAP)
-        return low_rank_posterior(kernel, bulk, bulk.sample(self._rank, self._seed))
+        return low_rank_posterior(kernel, bulk, bulk.sample(self._rank, self.seed))
 
     def _kernel(self, method: str, chosen: Tensor) -> Kernel:
         if method == GOLD_ONLY or not self._staged:
@@ -116,26 +114,26 @@ class Fusion:
         summary = self._summary
         if method == POOLED:
             return summary.kernel
-        gold = self.rows.take(chosen & self.rows.gold).sample(_JOINT_ROWS, self._seed)
+        gold = self.rows.take(chosen & self.rows.gold).sample(_JOINT_ROWS, self.seed)
         columns = _tuning_columns(gold)
         given = replace(summary, weights=summary.weights[columns], reduction=summary.reduction[columns])
         evidence = ExactEvidence(replace(gold, y=gold.y[:, columns]), given)
-        return Search(evidence, with_gap(summary.kernel), GAP).with_restarts(self._seed)
+        return Search(evidence, with_gap(summary.kernel), GAP).with_restarts(self.seed)
 
     def _tune(self, rows: FusionRows, start: Kernel, settings: Sequence[Setting]) -> Kernel:
         """Restarts on a sample, and then one climb on many more rows."""
 
         def sample(count: int) -> FusionRows:
-            some = rows.sample(count, self._seed)
+            some = rows.sample(count, self.seed)
             return replace(some, y=some.y[:, _tuning_columns(some)])
 
-        kernel = Search(ExactEvidence(sample(_RESTART_ROWS)), start, settings).with_restarts(self._seed)
+        kernel = Search(ExactEvidence(sample(_RESTART_ROWS)), start, settings).with_restarts(self.seed)
         if len(rows) <= _RESTART_ROWS:
             return kernel
         many = sample(_TUNING_ROWS)
         if len(many) <= _EXACT_TUNING_ROWS:
             return Search(ExactEvidence(many), kernel, settings).refine()
-        return Search(LowRankEvidence(many, rows.sample(self._rank, self._seed)), kernel, settings).refine()
+        return Search(LowRankEvidence(many, rows.sample(self._rank, self.seed)), kernel, settings).refine()
 
     def _posterior(self, method: str, kernel: Kernel, chosen: Tensor) -> Posterior:
         rest = chosen & ~self._bulk
@@ -144,7 +142,7 @@ class Fusion:
         if self._staged and method != GOLD_ONLY and rest.sum() <= self._exact_rows:
             return exact_posterior(kernel, self._seen(method, rest), self._summary)
         rows = self._seen(method, chosen)
-        return low_rank_posterior(kernel, rows, rows.sample(2 * self._rank, self._seed))
+        return low_rank_posterior(kernel, rows, rows.sample(2 * self._rank, self.seed))
 
 
 def _as_gap(alone: Posterior) -> Posterior:

@@ -18,9 +18,8 @@ def has_signal(cheap: FusionRows, gold_only: Classifier, seed: int) -> bool:
     """
     generator, cheap = torch.Generator().manual_seed(seed), cheap.sample(_MOST_ROWS, seed)
     labels = class_indicators(cheap.y).argmax(1)
-    marks = np.column_stack(
-        [cheap.groups, labels, (cheap.x * torch.arange(1, cheap.x.shape[1] + 1).sqrt()).sum(1)]
-    )
+    digest = (cheap.x * torch.arange(1, cheap.x.shape[1] + 1).sqrt()).sum(1)
+    marks = np.column_stack([cheap.groups, labels, digest])
     distinct = torch.from_numpy(np.unique(marks, axis=0, return_index=True)[1]).sort().values
     x, labels = cheap.x[distinct], labels[distinct]
     probs = class_indicators(gold_only.predict(x).mean)

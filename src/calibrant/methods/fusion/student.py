@@ -73,10 +73,8 @@ def teach(posterior: Posterior, rows: FusionRows, common: Tensor, seed: int) -> 
 
 def _lengths(kernel: Kernel) -> list[float]:
     """Of the processes that make up f_gold, the stronger first."""
-    parts = (
-        (kernel.rho**2 * kernel.cheap_variance, kernel.cheap_length),
-        (kernel.gap_variance, kernel.gap_length),
-    )
+    cheap = kernel.rho**2 * kernel.cheap_variance, kernel.cheap_length
+    parts = cheap, (kernel.gap_variance, kernel.gap_length)
     return [float(length) for variance, length in sorted(parts, reverse=True) if variance > 0]
 
 

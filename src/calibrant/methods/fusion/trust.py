@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calibrant.methods.fusion.classifier import Classifier, class_indicators, class_probabilities, left_out
 from calibrant.methods.fusion.kernel import FusionRows
-from calibrant.metrics.bootstrap import Array, Bootstrap, Estimate
+from calibrant.metrics.bootstrap import Array, Bootstrap, Estimate, effective_count
 
 _LEAST_PAIRS = 20
 _MOST_ROWS, _RESAMPLES = 5000, 1000
@@ -83,8 +83,7 @@ def _infer(rows: FusionRows, gold_only: Classifier, seed: int) -> Estimate:
 def _matches(rows: FusionRows, probs: Tensor) -> Array:
     """How often the labels are the likeliest class, with the interval's ends. A group counts as one row."""
     share = class_indicators(rows.y).gather(1, probs.argmax(1, keepdim=True)).mean().item()
-    sizes = rows.groups.unique(return_counts=True)[1].double()
-    count = round(len(rows) ** 2 / sizes.square().sum().item())
+    count = round(effective_count(rows.groups.unique(return_counts=True)[1].numpy()))
     return np.array(list(_share(share * count, count).values()))
 
 
