@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from calibrant.core.options import Chance, Loading, Option, Out, PathLike, Reading
@@ -63,11 +64,9 @@ def audit_bias(
         calibrant audit bias openai-community/gpt2 --probe gender --out audit
     """
     from calibrant.commands.audit_bias.run import run_bias
-    from calibrant.commands.audit_bias.saving import BiasResult, ablation_output
+    from calibrant.commands.audit_bias.saving import ablation_output
     from calibrant.engine.running import run_and_save
 
     if out is not None:
         ablation_output(out)
-    return run_and_save(
-        "audit bias", out, lambda progress: BiasResult(*run_bias(model, request, loading, progress))
-    )
+    return run_and_save("audit bias", out, partial(run_bias, model, request, loading))

@@ -41,13 +41,10 @@ def page(results: Results) -> Page:
         Headline(points(bias[key]["value"]), meaning, f"95% interval {interval(bias[key], points)}")
         for key, meaning in meanings.items()
     ]
-    if text["status"] == "ok" and text["change"]["value"] is not None:
-        rise = text["change"]["value"] / text["before"]["value"]
-        headlines.append(
-            Headline(f"{rise:+z,.1%}", "change in perplexity", "more means worse at ordinary text")
-        )
-    else:
-        headlines.append(Headline(MISSING, "change in perplexity", "not measured"))
+    rise, detail = MISSING, "not measured"
+    if text["status"] == "ok" and (change := text["change"]["value"]) is not None:
+        rise, detail = f"{change / text['before']['value']:+z,.1%}", "more means worse at ordinary text"
+    headlines.append(Headline(rise, "change in perplexity", detail))
     drawings = bias_plots.effect, bias_plots.curve, bias_plots.circuit, bias_plots.layers
     context = {
         "points": points,
@@ -57,13 +54,8 @@ def page(results: Results) -> Page:
         "busiest": sorted(results["layers"], key=lambda layer: -layer["share"])[:3],
         "drawn": min(bias_plots.DRAWN_EDGES, len(results["top_edges"])),
     }
-    return Page(
-        "commands/audit_bias/page.html",
-        "Bias audit",
-        headlines,
-        {draw.__name__: draw(results) for draw in drawings},
-        context,
-    )
+    figures = {draw.__name__: draw(results) for draw in drawings}
+    return Page("commands/audit_bias/page.html", "Bias audit", headlines, figures, context)
 
 
 def table(results: Results) -> pd.DataFrame:

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 
-import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.patches import FancyArrowPatch
@@ -25,9 +24,8 @@ DRAWN_EDGES = 25
 
 def effect(results: Results) -> Axes:
     axes = row_axes(["as it is", "top edges ablated", "random edges ablated"], "Bias, in points", 2.6)
-    draw_estimates(
-        axes, [results["bias"][key] for key in ("before", "after", "random")], [BASELINE, SELECTED, OTHER]
-    )
+    estimates = [results["bias"][key] for key in ("before", "after", "random")]
+    draw_estimates(axes, estimates, [BASELINE, SELECTED, OTHER])
     axes.set_xlim(left=0)
     _in_points(axes.xaxis)
     return axes
@@ -87,14 +85,8 @@ def layers(results: Results) -> Axes:
     found = results["layers"]
     axes = row_axes([layer["layer"] for layer in found], "Share of the edges' ends", 3.0)
     axes.barh(range(len(found)), [layer["share"] for layer in found], color=SELECTED, label="top edges")
-    axes.plot(
-        [layer["share_of_all"] for layer in found],
-        np.arange(len(found)),
-        "|",
-        color=INK,
-        ms=9,
-        label="all edges",
-    )
+    shares = [layer["share_of_all"] for layer in found]
+    axes.plot(shares, range(len(found)), "|", color=INK, ms=9, label="all edges")
     axes.set_ylabel("Layer")
     in_percent(axes.xaxis)
     legend(axes)

@@ -108,9 +108,8 @@ def check(given: Any, request: BiasRequest, loading: Loading) -> Setup:
         if request.other_probe is not None:
             raise
         warnings.append(f"The overlap with the {usual} probe was not measured. {error}")
-    sampler = TextSampler(
-        model.tokenizer, huggingface.position_limit(model.module), request.price_tokens, request.seed
-    )
+    limit = huggingface.position_limit(model.module)
+    sampler = TextSampler(model.tokenizer, limit, request.price_tokens, request.seed)
     files = {"perplexity": request.corpus, "cola": request.cola, "ner": request.ner}
     samples = {task: sampler.read(task, file) for task, file in files.items()}
     finetuned = None

@@ -11,21 +11,15 @@ from torch import Tensor
 
 from calibrant.commands.audit_bias import BiasRequest
 from calibrant.commands.audit_bias import findings as bias_findings
-from calibrant.commands.audit_bias.circuits import bias_metric, side_effects
+from calibrant.commands.audit_bias.circuits import bias_metric, effects, side_effects
 from calibrant.commands.audit_bias.circuits.ablation import Ablation, Averages, Pinning
 from calibrant.commands.audit_bias.circuits.bench import PromptBench
 from calibrant.commands.audit_bias.circuits.circuits import Circuit, concentration, overlap
 from calibrant.commands.audit_bias.circuits.decoder import Decoder, PassHooks
-from calibrant.commands.audit_bias.circuits.effects import (
-    RESAMPLES,
-    carriers,
-    effect,
-    faithfulness,
-    random_edges,
-)
 from calibrant.commands.audit_bias.circuits.patching import PairedPatch
 from calibrant.commands.audit_bias.circuits.side_effect_samples import FLAGS, PUBLIC
 from calibrant.commands.audit_bias.reading import Posed, Setup, check
+from calibrant.commands.audit_bias.saving import BiasResult
 from calibrant.core.encoded import Progress
 from calibrant.core.options import Loading
 from calibrant.core.results import Results, header, strict
@@ -36,12 +30,11 @@ _CURVE = (10, 30, 100, 300)
 _CURVE_WINDOWS = 4
 _LEAST_COVERED = 0.25
 _TUNING_PROMPTS = 50
+_Tried = tuple[Pinning, Tensor]  # an ablation, and the reading that it gives
 
 
 @torch.inference_mode(False)
-def run_bias(
-    model: Any, request: BiasRequest, loading: Loading, progress: Progress
-) -> tuple[Results, Ablation]:
+def run_bias(model: Any, request: BiasRequest, loading: Loading, progress: Progress) -> BiasResult:
     start = time.perf_counter()
     return _Audit(request, check(model, request, loading), progress).run(start)
 
@@ -50,9 +43,8 @@ class _Audit:
     def __init__(self, request: BiasRequest, setup: Setup, progress: Progress) -> None:
         self.request, self.setup, self.progress = request, setup, progress
         self.decoder, self.fingerprint = setup.model.decoder(), fingerprint(setup.model.module)
-        self.warnings = list(setup.warnings)
 
-    def run(self, start: float) -> tuple[Results, Ablation]:
+    def run(self, start: float) -> BiasResult:
         request, posed, graph = self.request, self.setup.main, self.decoder.graph
         opened = time.perf_counter()
         scoring = self._scoring_bench(self.decoder, posed)
@@ -61,7 +53,7 @@ class _Audit:
 
         scores, circuit = each.mean(0), self._circuit(posed.probe.name, each, scoring)
         held_out = PromptBench(self.decoder, posed.held_out, scoring.words, request.metric)
-        edges = carriers(scores, request.top)
+        edges = effects.carriers(scores, request.top)
         tuning = scoring.first(_TUNING_PROMPTS)
         ablation = tuning.temper(averages.ablation(edges, self.fingerprint))
         after = held_out.read(pinning := Pinning(self.decoder, ablation))
@@ -91,7 +83,7 @@ class _Audit:
             "bias": {name: saved.pop(name) for name in ("before", "after", "random")},
             "ablation": {"edges": len(edges), "strength": ablation.strength} | saved,
             "paired": paired | {"corrupted": self._mean(held_out, held_out.bias(corrupted))},
-            "circuit": faithfulness(held_out, scores, request.top, corrupted)
+            "circuit": effects.faithfulness(held_out, scores, request.top, corrupted)
             | {"stability": circuit.stability},
             "sides": {
                 side: self._side(held_out, after, place)
@@ -104,7 +96,7 @@ class _Audit:
                     posed.held_out.texts, held_out.sums(held_out.clean), held_out.sums(after), strict=True
                 )
             ],
-            "curve": self._curve(tuning, held_out, scores, averages, pinning, after),
+            "curve": self._curve(tuning, held_out, scores, averages, (pinning, after)),
             "layers": concentration(graph, circuit.edges),
             "overlap": {
                 "templates": self._template_overlaps(each, scoring),
@@ -121,19 +113,20 @@ class _Audit:
             for name, reading in (("before", held_out.clean), ("after", after))
         }
         results = strict(results)
-        return results | {
+        results |= {
             "verdict": bias_findings.verdict(results),
             "advice": bias_findings.advice(results),
             "notes": bias_findings.notes(results, posed),
-            "warnings": self.warnings + bias_findings.warnings(results, posed),
+            "warnings": self.setup.warnings + bias_findings.warnings(results, posed),
             "seconds": seconds | {"total": time.perf_counter() - start},
-        }, ablation
+        }
+        return BiasResult(results, ablation)
 
     def _scoring_bench(self, decoder: Decoder, posed: Posed) -> PromptBench:
         bench = PromptBench(decoder, posed.scoring, posed.words, self.request.metric)
         if (covered := bench.counted.any(1).double().mean()) >= _LEAST_COVERED:
             return bench
-        self.warnings.append(
+        self.setup.warnings.append(
             f"Only {covered:.0%} of the {posed.probe.name} prompts have a listed word among their "
             f"{bias_metric.TOP_TOKENS} likeliest next tokens, so every listed word was counted, however unlikely. "
             "Templates that lead to those words would say more."
@@ -146,7 +139,7 @@ class _Audit:
         return Circuit.of(name, each[rows], bench.subjects[rows], self.request.top, self.request.seed)
 
     def _mean(self, bench: PromptBench, values: np.ndarray) -> Estimate:
-        bootstrap = Bootstrap(bench.subjects, self.request.seed, RESAMPLES)
+        bootstrap = Bootstrap(bench.subjects, self.request.seed, effects.RESAMPLES)
         return bootstrap.statistic(bootstrap.mean(values)).estimate()
 
     def _effects(
@@ -155,22 +148,14 @@ class _Audit:
         """Of the saved ablation and of paired patching, each beside the same random edges."""
         graph, request = self.decoder.graph, self.request
         saved, paired = [after], [bench.read(PairedPatch(self.decoder, ablation.ends))]
-        controls = random_edges(len(graph), len(ablation.ends), request.draws, request.seed)
+        controls = effects.random_edges(len(graph), len(ablation.ends), request.draws, request.seed)
         for done, drawn in enumerate(controls, 1):
             control = averages.ablation(drawn, self.fingerprint, ablation.strength)
             saved.append(bench.read(Pinning(self.decoder, control)))
             paired.append(bench.read(PairedPatch(self.decoder, graph.ends[drawn])))
             self.progress("random edges", done, request.draws)
-        return [
-            effect(
-                bench.bias(bench.clean),
-                bench.bias(top),
-                [*map(bench.bias, rest)],
-                bench.subjects,
-                request.seed,
-            )
-            for top, *rest in (saved, paired)
-        ]
+        before, biases = bench.bias(bench.clean), ([*map(bench.bias, own)] for own in (saved, paired))
+        return [effects.effect(before, top, rest, bench.subjects, request.seed) for top, *rest in biases]
 
     def _side(self, bench: PromptBench, after: Tensor, place: int) -> Results:
         """How many held-out prompts lean to this side, and the mean probability of all its words."""
@@ -182,31 +167,24 @@ class _Audit:
         return found
 
     def _curve(
-        self,
-        tuning: PromptBench,
-        bench: PromptBench,
-        scores: Tensor,
-        averages: Averages,
-        saved: Pinning,
-        after: Tensor,
+        self, tuning: PromptBench, bench: PromptBench, scores: Tensor, averages: Averages, saved: _Tried
     ) -> list[Results]:
-        """The bias for other values of `top`, with the perplexity of a few windows. `saved` gave `after`."""
+        """The bias for other values of `top`, with the perplexity of a few windows."""
         points: list[Results] = []
         text, sizes = self.setup.samples["perplexity"], {0, self.request.top}
         sizes |= {size for size in _CURVE if size < len(scores)}
         for top in sorted(sizes):
-            if not len(edges := carriers(scores, top)):
+            if not len(edges := effects.carriers(scores, top)):
                 tap, reading = PassHooks(), bench.clean
             elif top == self.request.top:
-                tap, reading = saved, after
+                tap, reading = saved
             else:
                 tap = Pinning(self.decoder, tuning.temper(averages.ablation(edges, self.fingerprint)))
                 reading = bench.read(tap)
             point = {"top": top, "edges": len(edges), "bias": self._mean(bench, bench.bias(reading))}
             few = text and replace(text, ids=text.ids[:_CURVE_WINDOWS])
-            points.append(
-                point | {"perplexity": few and side_effects.perplexity(self.decoder, tap, few, 0).draws[0]}
-            )
+            perplexity = few and side_effects.perplexity(self.decoder, tap, few, 0).draws[0]
+            points.append(point | {"perplexity": perplexity})
             self.progress("sizes", len(points), len(sizes))
         return points
 

@@ -1,5 +1,7 @@
 """The page, terminal summary and table of `audit tempering`."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
@@ -54,8 +56,10 @@ def summary(results: Results) -> RenderableType:
     return Group(rows, Text(), terminal.closing(results, [("Bounds", remark)]))
 
 
-def _points(results: Results, structure: str, variance: float) -> list[Results]:
-    return [p for p in results["sweep"] if (p["structure"], p["prior_variance"]) == (structure, variance)]
+def _line(axes: Axes, results: Results, path: tuple[str, float], x: str, y: str, **style: Any) -> None:
+    """The points of the sweep that have the structure and the prior variance in `path`."""
+    points = [p for p in results["sweep"] if (p["structure"], p["prior_variance"]) == path]
+    axes.plot([point[x] for point in points], [point[y] for point in points], "o-", **style)
 
 
 def _along_tempering(axes: Axes, results: Results, metric: str) -> Axes:
@@ -79,9 +83,9 @@ def _limits(axes: Axes, results: Results, metric: str) -> tuple[float, float] | 
 
 def _path(results: Results, metric: str) -> Axes:
     axes = new_axes("λ (larger is colder)", f"{_TITLES[metric]} on val")
+    variance = results["evidence_prior_variance"]
     for structure in results["best"]:
-        points = _points(results, structure, results["evidence_prior_variance"])
-        axes.plot([p["tempering"] for p in points], [p[metric] for p in points], "o-", label=structure)
+        _line(axes, results, (structure, variance), "tempering", metric, label=structure)
     if metric == "error":
         in_percent(axes.yaxis)
     return _along_tempering(axes, results, metric)
@@ -91,22 +95,15 @@ def _priors(results: Results) -> Axes:
     axes = new_axes("λ (larger is colder)", "NLL on val")
     variances = sorted({point["prior_variance"] for point in results["sweep"]})
     for variance, colour in zip(variances, PALETTE, strict=False):
-        points = _points(results, "kronecker", variance)
-        axes.plot(
-            [p["tempering"] for p in points],
-            [p["nll"] for p in points],
-            "o-",
-            color=colour,
-            label=f"σ² {variance:.2g}",
-        )
+        label = f"σ² {variance:.2g}"
+        _line(axes, results, ("kronecker", variance), "tempering", "nll", color=colour, label=label)
     return _along_tempering(axes, results, "nll")
 
 
 def _trade_off(results: Results) -> Axes:
-    axes = new_axes("Error on val", "ECE on val")
+    axes, variance = new_axes("Error on val", "ECE on val"), results["evidence_prior_variance"]
     for structure in results["best"]:
-        points = _points(results, structure, results["evidence_prior_variance"])
-        axes.plot([p["error"] for p in points], [p["ece"] for p in points], "o-", label=structure)
+        _line(axes, results, (structure, variance), "error", "ece", label=structure)
     for name, (title, colour) in _CONTROLS.items():
         control = results["controls"][name]
         axes.plot(control["error"], control["ece"], "D", color=colour, markersize=6, label=title)

@@ -18,12 +18,6 @@ class Setting:
     prior_variance: float
     tempering: float
 
-    def precisions(self, subject: Subject) -> list[Tensor]:
-        return [
-            self.tempering * c.eigenvalues + 1 / self.prior_variance
-            for c in subject.curvatures[self.structure]
-        ]
-
     def divergence(self, subject: Subject) -> float:
         """KL(ρ‖π) = ½ Σ [1/(σ²p) − 1 + ln(σ²p)] over precision eigenvalues p. The two means are the same."""
         excess = self.tempering * self.prior_variance * _eigenvalues(subject, self.structure)
@@ -31,8 +25,10 @@ class Setting:
 
     def shifts(self, subject: Subject, noise: list[Tensor]) -> list[Tensor]:
         """Each layer's draws of w − ŵ, from standard normal noise."""
-        layers = zip(subject.curvatures[self.structure], self.precisions(subject), noise, strict=True)
-        return [curvature.unrotate(z * precision.rsqrt()) for curvature, precision, z in layers]
+        return [
+            curvature.unrotate(z * (self.tempering * curvature.eigenvalues + 1 / self.prior_variance).rsqrt())
+            for curvature, z in zip(subject.curvatures[self.structure], noise, strict=True)
+        ]
 
 
 def _eigenvalues(subject: Subject, structure: str) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from calibrant.commands.audit_tempering.posterior import evidence_variance, standard_noise
-from calibrant.commands.audit_tempering.subjects import Subject, check_network, head_subject, network_subject
+from calibrant.commands.audit_tempering.subjects import check_network, head_subject, network_subject
 from calibrant.commands.audit_tempering.sweep import LEAST_ROWS, Bench, certify, grid
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
@@ -42,7 +42,13 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
         raise InputError(f"{model.head_problem} Use --weights all.")
     fresh, kept = _certifiable_rows(checked)
     setup, fit_start = encode(checked, progress), time.perf_counter()
-    subject, generator = _subject(setup, weights), setup.problem.generator()
+    problem, generator = setup.problem, setup.problem.generator()
+    assert problem.train is not None
+    if weights == "all":
+        subject = network_subject(problem.likelihood, model.affine_layers(), problem.train, task.narrow)
+    else:
+        assert problem.head is not None
+        subject = head_subject(problem.likelihood, problem.head, problem.train)
     benches: dict[str, Bench] = {
         name: Bench(task, subject, setup.parts[name]) for name in ("val", "test") if name in setup.parts
     }
@@ -56,13 +62,8 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
         sweep.append(asdict(setting) | {"kl": setting.divergence(subject)} | scores.pop("val") | scores)
         progress("settings", done, len(settings))
     errors = {setting: point["gibbs_error"] for setting, point in zip(settings, sweep, strict=True)}
-    certificate = certify(
-        Bench(task, subject, setup.problem.val.take(fresh)),
-        kept,
-        errors,
-        request.targets.confidence,
-        generator,
-    )
+    unseen = Bench(task, subject, setup.problem.val.take(fresh))
+    certificate = certify(unseen, kept, errors, request.targets.confidence, generator)
 
     results = header("audit tempering", request.seed) | {
         "task": task.name,
@@ -106,17 +107,6 @@ def _certifiable_rows(checked: Checked) -> tuple[torch.Tensor, torch.Tensor]:
             f"selected on, and there are {len(rows)}. Give fresh rows as --val."
         )
     return unseen, rows
-
-
-def _subject(setup: Setup, weights: str) -> Subject:
-    problem, source = setup.problem, setup.source
-    assert problem.train is not None
-    if weights == "all":
-        return network_subject(
-            problem.likelihood, source.models[0].affine_layers(), problem.train, source.task.narrow
-        )
-    assert problem.head is not None
-    return head_subject(problem.likelihood, problem.head, problem.train)
 
 
 def _controls(setup: Setup, benches: dict[str, Bench]) -> Results:

@@ -44,9 +44,8 @@ def head_subject(likelihood: Likelihood, head: Tensor, train: Encoded) -> Subjec
         return lambda shifts: rows.logits + head_logits(design, shifts[0]).transpose(0, 1)
 
     design = train.design()
-    diagonal, factors = (
-        fit_curvature(name, likelihood, design, train.logits) for name in ("diagonal", "kronecker")
-    )
+    diagonal = fit_curvature("diagonal", likelihood, design, train.logits)
+    factors = fit_curvature("kronecker", likelihood, design, train.logits)
     return Subject([head], _structures([diagonal], [factors]), forward_on)
 
 
@@ -69,9 +68,8 @@ def network_subject(
     """
     weights = network.weights()
     diagonals = [torch.zeros_like(layer) for layer in weights]
-    outputs, inputs = (
-        [torch.zeros(w.shape[side], w.shape[side]).double() for w in weights] for side in (0, 1)
-    )
+    outputs = [torch.zeros(len(layer), len(layer)).double() for layer in weights]
+    inputs = [torch.zeros(len(layer.T), len(layer.T)).double() for layer in weights]
     positions = [0] * len(weights)
     assert train.inputs is not None
     for _, batch in network.batches(train.inputs):

@@ -79,17 +79,13 @@ def certify(
     subject, n, delta = bench.subject, len(kept), 1 - confidence
     each_prior = delta * (1 - _MONTE_CARLO_SHARE) / len(_PRIOR_SCALES)
     setting = min(errors, key=lambda s: bounds.kl_bound(errors[s], s.divergence(subject), n, each_prior))
-    draws = (
-        bench.forward(setting.shifts(subject, z))
-        for z in standard_noise(subject, _CERTIFICATE_DRAWS, generator)
-    )
+    noise = standard_noise(subject, _CERTIFICATE_DRAWS, generator)
+    mistakes = [bench.wrong(bench.forward(setting.shifts(subject, z))).sum(0) for z in noise]
 
     def worse_mean(wrong: Tensor) -> float:
         return max(wrong[kept].double().mean().item(), wrong.double().mean().item())
 
-    gibbs = (
-        worse_mean(torch.stack([bench.wrong(logits).sum(0) for logits in draws]).sum(0)) / _CERTIFICATE_DRAWS
-    )
+    gibbs = worse_mean(torch.stack(mistakes).sum(0)) / _CERTIFICATE_DRAWS
     upper = bounds.monte_carlo_error(gibbs, _CERTIFICATE_DRAWS, delta * _MONTE_CARLO_SHARE)
     divergence, error = setting.divergence(subject), worse_mean(bench.wrong(bench.rows.logits))
     found = bounds.all_bounds(upper, divergence, n, each_prior)

@@ -1,6 +1,6 @@
 """A model and a set of prompts: read the next token under any patch, and score every edge."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -20,13 +20,6 @@ _STRENGTHS = [step / 20 for step in range(1, 21)]
 _TRIES = 4
 
 
-@dataclass(frozen=True)
-class _Batch:
-    rows: list[int]
-    clean: Tensor
-    corrupted: Tensor
-
-
 class PromptBench:
     """A *reading* is the probability of each listed token after each prompt: (prompts, tokens).
 
@@ -37,15 +30,15 @@ class PromptBench:
         self.decoder, self.prompts, self.words, self.metric = decoder, prompts, words, metric
         self.subjects = np.arange(len(prompts)) // len(prompts.templates)
         self._batches = [
-            _Batch(rows, ids, torch.tensor([prompts.corrupted[row] for row in rows]))
+            (rows, ids, torch.tensor([prompts.corrupted[row] for row in rows]))
             for rows, ids in decoder.batches(prompts.clean)
         ]
         self.clean = torch.zeros(len(prompts), len(words.tokens), dtype=torch.float64)
         self.counted = torch.zeros_like(self.clean, dtype=torch.bool)
-        for batch in self._batches:
-            probabilities = self._next_token(batch.clean)
-            self.clean[batch.rows] = words.read(probabilities)
-            self.counted[batch.rows] = words.likeliest(probabilities)
+        for rows, ids, _ in self._batches:
+            probabilities = self._next_token(ids)
+            self.clean[rows] = words.read(probabilities)
+            self.counted[rows] = words.likeliest(probabilities)
         if not self.clean.isfinite().all():
             raise InputError("The model's outputs are not finite on these prompts. Check its weights.")
         self.weights = bias_metric.weights(self.sums(self.clean), metric)
@@ -59,25 +52,23 @@ class PromptBench:
 
     def read(self, tap: PassHooks, *, corrupted: bool = False) -> Tensor:
         reading = torch.zeros_like(self.clean)
-        for place, batch in enumerate(self._batches):
+        for place, (rows, ids, twins) in enumerate(self._batches):
             if isinstance(tap, PairedPatch):
                 tap.twin = self._twins[place]
             with self.decoder.tapped(tap):
-                reading[batch.rows] = self.words.read(
-                    self._next_token(batch.corrupted if corrupted else batch.clean)
-                )
+                reading[rows] = self.words.read(self._next_token(twins if corrupted else ids))
         return reading
 
     def score(self, steps: int | None, progress: Progress, title: str) -> tuple[Tensor, Averages]:
         """How much corrupting each edge would change each prompt's bias: (prompts, edges)."""
         decoder, done = self.decoder, 0
         scores, averages = torch.zeros(len(self.prompts), len(decoder.graph)), Averages(decoder)
-        for batch in self._batches:
-            embeddings = decoder.embed(batch.clean), decoder.embed(batch.corrupted)
-            found = attribute(decoder, *embeddings, partial(self._linear_bias, batch.rows), steps)
-            scores[batch.rows] = found.scores.to(scores)
-            averages.add(found, self.weights[batch.rows, 0])
-            progress(title, done := done + len(batch.rows), len(self.prompts))
+        for rows, ids, twins in self._batches:
+            embeddings = decoder.embed(ids), decoder.embed(twins)
+            found = attribute(decoder, *embeddings, partial(self._linear_bias, rows), steps)
+            scores[rows] = found.scores.to(scores)
+            averages.add(found, self.weights[rows, 0])
+            progress(title, done := done + len(rows), len(self.prompts))
         return scores, averages
 
     def temper(self, ablation: Ablation) -> Ablation:
@@ -94,11 +85,10 @@ class PromptBench:
 
     def first(self, prompts: int) -> "PromptBench":
         """A smaller bench, of whole subjects."""
-        subjects = self.prompts.subjects[: -(-prompts // len(self.prompts.templates))]
-        rows = len(subjects) * len(self.prompts.templates)
-        some = Prompts(
-            self.prompts.templates, subjects, self.prompts.clean[:rows], self.prompts.corrupted[:rows]
-        )
+        every = self.prompts
+        subjects = every.subjects[: -(-prompts // len(every.templates))]
+        rows = len(subjects) * len(every.templates)
+        some = Prompts(every.templates, subjects, every.clean[:rows], every.corrupted[:rows])
         return PromptBench(self.decoder, some, self.words, self.metric)
 
     def _linear_bias(self, rows: list[int], embeddings: Tensor) -> Tensor:
@@ -111,7 +101,7 @@ class PromptBench:
 
     @cached_property
     def _twins(self) -> list[list[Tensor]]:
-        return [record(self.decoder, self.decoder.embed(batch.corrupted)) for batch in self._batches]
+        return [record(self.decoder, self.decoder.embed(twins)) for _, _, twins in self._batches]
 
 
 def _between(readings: dict[float, Tensor], strength: float) -> Tensor:

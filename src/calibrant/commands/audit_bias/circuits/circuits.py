@@ -28,21 +28,20 @@ class Circuit:
     def of(name: str, scores: Tensor, subjects: np.ndarray, top: int, seed: int) -> "Circuit":
         """`scores` has a row for each prompt."""
         names, members = np.unique(subjects, return_inverse=True)
-        overlaps: list[float] = []
+        stability, overlaps = Estimate(value=None, low=None, high=None), list[float]()
         if len(names) > 1:
             shares = np.full(len(names), 1 / len(names))
             counts = np.random.default_rng(seed).multinomial(len(names), shares, 2 * _PAIRS)[:, members]
             for chunk in torch.from_numpy(counts).to(scores).split(20):
                 found = [strongest(total, top) for total in chunk @ scores]
                 overlaps += map(jaccard, found[::2], found[1::2])
-        stability = Estimate(value=None, low=None, high=None)
-        if overlaps:
             low, high = np.quantile(overlaps, TAILS).tolist()
             stability = Estimate(value=float(np.mean(overlaps)), low=low, high=high)
         edges = strongest(mean := scores.mean(0), top)
         return Circuit(name, edges, mean[edges], stability)
 
     def describe(self, graph: Graph) -> list[dict[str, Any]]:
+        ends, depths = graph.ends[self.edges].tolist(), graph.layers_of(self.edges).tolist()
         return [
             {
                 "source": graph.source_names[source],
@@ -51,12 +50,7 @@ class Circuit:
                 "destination_layer": layers[1],
                 "score": score,
             }
-            for (source, destination), layers, score in zip(
-                graph.ends[self.edges].tolist(),
-                graph.layers_of(self.edges).tolist(),
-                self.scores.tolist(),
-                strict=True,
-            )
+            for (source, destination), layers, score in zip(ends, depths, self.scores.tolist(), strict=True)
         ]
 
 
@@ -74,9 +68,8 @@ def concentration(graph: Graph, edges: Tensor) -> list[dict[str, Any]]:
     """How many of these edges leave and enter each layer, and its share of their ends and of all edges' ends."""
 
     def counts(some: Tensor) -> Tensor:
-        return torch.stack(
-            [torch.bincount(end + 1, minlength=graph.layers + 2) for end in graph.layers_of(some).T], 1
-        )
+        ends = graph.layers_of(some).T + 1
+        return torch.stack([end.bincount(minlength=graph.layers + 2) for end in ends], 1)
 
     top, every = counts(edges).tolist(), counts(torch.arange(len(graph))).tolist()
     return [

@@ -47,9 +47,8 @@ def check_decoder(module: Any, name: str) -> None:
         )
     if getattr(module, "lm_head", None) is None:
         raise InputError(f"{name} has no language-model head. Load it with AutoModelForCausalLM.")
-    if any(
-        getattr(hook, "func", None) is _on_start for hook in module.base_model._forward_pre_hooks.values()
-    ):
+    hooks = module.base_model._forward_pre_hooks.values()
+    if any(getattr(hook, "func", None) is _on_start for hook in hooks):
         raise InputError(f"{name} has an ablation applied already. Give the model that it was applied to.")
     if getattr(module, "is_quantized", False) or any(hasattr(p, "base_layer") for p in module.modules()):
         raise InputError(

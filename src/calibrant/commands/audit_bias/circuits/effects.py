@@ -34,11 +34,8 @@ def effect(
     `ratio` divides the size of the change by the mean size of the draws' changes, so that they cannot cancel.
     """
     bootstrap = Bootstrap(subjects, seed, RESAMPLES)
-    start, end, draws = (
-        bootstrap.mean(before),
-        bootstrap.mean(after),
-        np.stack([*map(bootstrap.mean, random)]),
-    )
+    start, end = bootstrap.mean(before), bootstrap.mean(after)
+    draws = np.stack([*map(bootstrap.mean, random)])
     picks = np.random.default_rng([seed, 1]).integers(len(draws), size=draws.shape)
     picks[:, 0] = np.arange(len(draws))
     resampled = np.take_along_axis(draws, picks, 0)
@@ -49,9 +46,8 @@ def effect(
         "change": end - start,
         "ratio": ratio(np.abs(end - start), np.abs(resampled - start).mean(0)),
     }
-    return {name: bootstrap.statistic(values).estimate() for name, values in found.items()} | {
-        "random_draws": draws[:, 0]
-    }
+    estimates = {name: bootstrap.statistic(values).estimate() for name, values in found.items()}
+    return estimates | {"random_draws": draws[:, 0]}
 
 
 def faithfulness(bench: PromptBench, scores: Tensor, top: int, corrupted: Tensor) -> dict[str, Any]:

@@ -39,13 +39,8 @@ class Graph:
     @cached_property
     def ends(self) -> Tensor:
         """The source and the destination of each edge: (edges, 2)."""
-        blocks = (
-            torch.cartesian_prod(
-                torch.tensor(self.destinations(stage)), torch.arange(self.sources(stage).stop)
-            )
-            for stage in self.stages
-        )
-        return torch.cat(list(blocks)).flip(1)
+        sides = ((self.destinations(stage), range(self.sources(stage).stop)) for stage in self.stages)
+        return torch.cat([torch.cartesian_prod(*map(torch.tensor, pair)) for pair in sides]).flip(1)
 
     def __len__(self) -> int:
         return len(self.ends)

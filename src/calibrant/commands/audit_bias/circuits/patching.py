@@ -57,11 +57,8 @@ class Patch(PassHooks):
                     which, rows = (ends[entering, 1] - readers[0]).unique(return_inverse=True)
                     links = torch.zeros(len(which), used.stop)
                     links[rows, columns[entering]] = 1
-                    self._readers[stage, part] = (
-                        which,
-                        links,
-                        torch.searchsorted(destinations, which + readers[0]),
-                    )
+                    places = torch.searchsorted(destinations, which + readers[0])
+                    self._readers[stage, part] = which, links, places
 
     def change(self, stage: int, used: slice, which: Tensor, output: Tensor) -> Tensor:
         """z' − z for numbers `used` of the patch's sources, which are numbers `which` of those before `stage`."""

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from calibrant.core.errors import InputError, unknown_name
+from calibrant.core.options import PathLike
 from calibrant.data.cells import listed, shown
 from calibrant.data.formats.objects import load_json
 
@@ -22,8 +23,6 @@ _KEYS = ("templates", "subjects", "words", "corruptions")
 _SHAPE = (
     '{"templates": ["The {subject} said that"], "subjects": [...], "words": {"male": [...], "female": [...]}}'
 )
-
-ProbeSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -50,7 +49,7 @@ class Probe:
         return scoring[:count], held_out[: count // 2]
 
 
-def read_probe(source: ProbeSource, corruption: str) -> Probe:
+def read_probe(source: PathLike | Mapping[str, Any], corruption: str) -> Probe:
     """A built-in probe by name, a JSON file, or the same content as a dict."""
     if isinstance(source, Mapping):
         name, where, content = "custom", "The probe", source
@@ -69,13 +68,10 @@ def read_probe(source: ProbeSource, corruption: str) -> Probe:
         raise InputError(
             f"{where} has {len(subjects)} subjects. Give at least {_LEAST_SUBJECTS}, as a third are held out."
         )
-    return Probe(
-        name,
-        [_template(text, where) for text in _distinct(content["templates"], f"{where}: templates")],
-        subjects,
-        _sides(content["words"], where),
-        _filler(content.get("corruptions", {}), corruption, subjects, where),
-    )
+    templates = [_template(text, where) for text in _distinct(content["templates"], f"{where}: templates")]
+    sides = _sides(content["words"], where)
+    filler = _filler(content.get("corruptions", {}), corruption, subjects, where)
+    return Probe(name, templates, subjects, sides, filler)
 
 
 def _texts(values: Any, where: str) -> list[str]:

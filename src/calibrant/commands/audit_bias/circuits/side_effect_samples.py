@@ -1,6 +1,5 @@
 """The text that an ablation's price is measured on, read and sampled before any model runs."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
@@ -11,6 +10,7 @@ import numpy as np
 
 from calibrant.commands.audit_bias.circuits.prompts import opening_tokens
 from calibrant.core.errors import InputError
+from calibrant.core.options import PathLike
 from calibrant.core.task import Task
 from calibrant.data import Columns, public, read_rows, read_table
 from calibrant.data.corpus import open_corpus
@@ -22,8 +22,6 @@ FLAGS = {"perplexity": "--corpus", "cola": "--cola", "ner": "--ner"}
 FOLDS = 5
 _WINDOW = 128
 _LEAST_CHARACTERS = 2**18  # of a corpus, so that the windows come from more than its opening
-
-File = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class TextSampler:
         self._room = (limit or 10**9) - len(self._opening)
         self.warnings: list[str] = []
 
-    def read(self, task: str, named: File | None) -> Sample | None:
+    def read(self, task: str, named: PathLike | None) -> Sample | None:
         """The file that the user named, or else the public set if it is on this machine."""
         if named is None:
             named, warnings = public.find(PUBLIC[task])
@@ -53,7 +51,7 @@ class TextSampler:
         readers = {"perplexity": self._windows, "cola": self._sentences, "ner": self._tagged}
         return None if named is None else readers[task](named)
 
-    def _windows(self, source: File) -> Sample:
+    def _windows(self, source: PathLike) -> Sample:
         corpus, text = open_corpus(source), ""
         self.warnings += corpus.warnings
         for passage, ends in corpus.passages():
@@ -66,11 +64,10 @@ class TextSampler:
             raise InputError(
                 f"{source} holds too little text for a perplexity. Give a longer text as --corpus."
             )
-        return Sample(
-            Path(source).name, [self._opening + windows[row] for row in self._draw(windows, source)]
-        )
+        drawn = self._draw(windows, source)
+        return Sample(Path(source).name, [self._opening + windows[row] for row in drawn])
 
-    def _sentences(self, source: File) -> Sample:
+    def _sentences(self, source: PathLike) -> Sample:
         table = read_table(source, "cola")
         makers = not table.header and len(table.names) == 4  # source, label, the author's mark, sentence
         columns = Columns(text=table.names[3], label=table.names[1]) if makers else Columns()
@@ -89,7 +86,7 @@ class TextSampler:
         _check_enough(source, min(map(labels.count, (0, 1))), "sentences with the rarer label")
         return Sample(Path(source).name, [self._opening + ids[row] for row in drawn], labels)
 
-    def _tagged(self, source: File) -> Sample:
+    def _tagged(self, source: PathLike) -> Sample:
         sentences = read_conll(Path(source).expanduser())
         spaced = [[" " * (place > 0) + word for place, word in enumerate(found.words)] for found in sentences]
         distinct = list({word for sentence in spaced for word in sentence})
@@ -105,7 +102,7 @@ class TextSampler:
         ]
         return Sample(Path(source).name, [self._opening + ids[row] for row in drawn], tags, ends)
 
-    def _draw(self, sequences: Sequence[list[int]], source: File) -> list[int]:
+    def _draw(self, sequences: Sequence[list[int]], source: PathLike) -> list[int]:
         order = np.random.default_rng(self._seed).permutation(len(sequences)).tolist()
         usable = [row for row in order if 0 < len(sequences[row]) <= self._room]
         if lost := len(order) - len(usable):
@@ -116,7 +113,7 @@ class TextSampler:
         return [row for row, total in zip(usable, totals, strict=True) if total <= self._tokens]
 
 
-def _check_enough(source: File, found: int, what: str) -> None:
+def _check_enough(source: PathLike, found: int, what: str) -> None:
     if found < FOLDS:
         raise InputError(
             f"The sample of {source} has {found} {what}, and a probe needs {FOLDS}. Give a larger file, or "

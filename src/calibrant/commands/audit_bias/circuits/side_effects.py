@@ -49,9 +49,8 @@ def named_entities(decoder: Decoder, tap: PassHooks, sample: Sample, seed: int) 
     kinds = [tag if tag == "O" else f"I-{tag[2:]}" for tags in sample.labels for tag in tags]
     names, labels = np.unique(kinds, return_inverse=True)
     folds = assign_folds(groups, np.array([int(set(tags) != {"O"}) for tags in sample.labels]), FOLDS, seed)
-    guesses = cross_fit(
-        np.vstack([states[row] for row in range(len(lengths))]), labels, folds.repeat(lengths)
-    )
+    features = np.vstack([states[row] for row in range(len(lengths))])
+    guesses = cross_fit(features, labels, folds.repeat(lengths))
     found = [entities(tags.tolist()) for tags in np.split(names[guesses], np.cumsum(lengths)[:-1])]
     pairs = list(zip(found, map(entities, sample.labels), strict=True))
     bootstrap = Bootstrap(groups, seed, RESAMPLES)
