@@ -28,13 +28,13 @@ from calibrant.engine.results import Comparison as Comparison
 from calibrant.engine.results import Result as Result
 from calibrant.methods.blocks.laplace_blocks import LaplaceBlocks as LaplaceBlocks
 from calibrant.methods.blocks.single_pass import SinglePass as SinglePass
-from calibrant.methods.lora.blob import BLoB as BLoB
 from calibrant.methods.lora.laplace import LaplaceLoRA as LaplaceLoRA
 from calibrant.methods.lora.mc_dropout import MCDropoutLoRA as MCDropoutLoRA
-from calibrant.methods.lora.monteclora import MonteCLoRA as MonteCLoRA
-from calibrant.methods.lora.swag import SWAGLoRA as SWAGLoRA
 from calibrant.methods.lora.tfb import TFB as TFB
 from calibrant.methods.lora.tfb_single_pass import TFBSinglePass as TFBSinglePass
+from calibrant.methods.lora.trained import BLoB as BLoB
+from calibrant.methods.lora.trained import MonteCLoRA as MonteCLoRA
+from calibrant.methods.lora.trained import SWAGLoRA as SWAGLoRA
 from calibrant.methods.passes.deep_ensemble import DeepEnsemble as DeepEnsemble
 from calibrant.methods.passes.mc_dropout_full import MCDropoutFull as MCDropoutFull
 from calibrant.methods.posterior.bootstrap import Bootstrap as Bootstrap

@@ -101,11 +101,11 @@ ENTRIES = {entry.name: entry for entry in (
           "A Gaussian posterior around the adapter.", default=False),
     Entry("mc-dropout-lora", "lora.mc_dropout.MCDropoutLoRA", "adapter",
           "Dropout on the adapter's input, one pass a draw.", default=False),
-    Entry("blob", "lora.blob.BLoB", "adapter",
+    Entry("blob", "lora.trained.BLoB", "adapter",
           "Adapters drawn from the Gaussian that BLoB training learned.", default=False),
-    Entry("swag-lora", "lora.swag.SWAGLoRA", "adapter",
+    Entry("swag-lora", "lora.trained.SWAGLoRA", "adapter",
           "Adapters drawn from a Gaussian fitted to the training epochs.", default=False),
-    Entry("monteclora", "lora.monteclora.MonteCLoRA", "adapter",
+    Entry("monteclora", "lora.trained.MonteCLoRA", "adapter",
           "Adapters drawn with the noise that MonteCLoRA trained under.", default=False),
 )}
 # fmt: on

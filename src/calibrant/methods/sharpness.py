@@ -106,9 +106,8 @@ class Candidate:
             point += 1 if right < left else -1
         bend = left + right - 2 * middle
         offset = max(-0.5, min(0.5, (left - right) / (2 * bend))) if bend > 0 else 0.0
-        return middle + offset * (right - left) / 2 + bend * offset**2 / 2, math.exp(
-            (point + offset) * _SPACING
-        )
+        loss = middle + offset * (right - left) / 2 + bend * offset**2 / 2
+        return loss, math.exp((point + offset) * _SPACING)
 
 
 def best_candidate(

@@ -74,9 +74,8 @@ class BlockMethod(Method):
         if self.variances is None:
             layers, count = top_layers(inside, sample, _BLOCKS if self.blocks is None else self.blocks)
         else:
-            given_variances.check_names(
-                variances := given_variances.read_variances(self.variances), inside.module
-            )
+            variances = given_variances.read_variances(self.variances)
+            given_variances.check_names(variances, inside.module)
             layers, count = top_layers(inside, sample, self.blocks)
             layers = given_variances.covered(variances, layers)
         found = survey(inside, sample, layers)
@@ -100,9 +99,8 @@ class BlockMethod(Method):
     def _given(self, layers: Survey) -> BlockPosterior:
         variances = given_variances.read_variances(self.variances)
         posteriors = tuple(given_variances.as_posterior(variances, *pair) for pair in layers.outputs.items())
-        return BlockPosterior(
-            posteriors, layers.narrow, {}, given_variances.unused_warning(variances, list(layers.outputs))
-        )
+        warnings = given_variances.unused_warning(variances, list(layers.outputs))
+        return BlockPosterior(posteriors, layers.narrow, {}, warnings)
 
     def _fitted(self, problem: Problem, inside: Interior, layers: Survey) -> BlockPosterior:
         structure = self.curvature

@@ -51,11 +51,8 @@ class Layer:
         """The bias, with any that an adapter adds."""
         if self.module is self.base:
             return self.bias
-        return (
-            type(self.module)
-            .forward(self.module, self.stored.new_zeros(1, self.stored.shape[1]))[0]
-            .to(self.dtype)
-        )
+        zeros = self.stored.new_zeros(1, self.stored.shape[1])
+        return type(self.module).forward(self.module, zeros)[0].to(self.dtype)
 
     def matrix(self, outputs: Tensor | slice = slice(None)) -> Tensor:
         """These rows of the weight, with any adapter merged in. It may share the user's memory."""
@@ -89,14 +86,10 @@ def _peft_parts(module: nn.Module) -> list[nn.Module]:
     """What PEFT keeps beside the layer in use. It need not be there when the model is next opened."""
     if isinstance(copies := getattr(module, "modules_to_save", None), nn.ModuleDict):
         active = [copies[name] for name in getattr(module, "active_adapters", ()) if name in copies]
-        return [
-            part
-            for part in (module.get_submodule("original_module"), *copies.values())
-            if active and part not in active
-        ]
-    return (
-        [] if module is _base(module) else [part for part in module.children() if part is not _base(module)]
-    )
+        every = module.get_submodule("original_module"), *copies.values()
+        return [part for part in every if active and part not in active]
+    base = _base(module)
+    return [] if module is base else [part for part in module.children() if part is not base]
 
 
 def linear_layers(model: nn.Module) -> list[Layer]:

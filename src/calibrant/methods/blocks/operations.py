@@ -164,12 +164,8 @@ def _pointwise(call: Call, result: Tensor, node_of: NodeOf) -> Node:
 
     def by_autograd(means: list[Tensor], query: Query) -> list[Slope]:
         with torch.inference_mode(False), torch.enable_grad():
-            copies = [
-                (widened(m) if m.is_floating_point() else m)
-                .expand(shape if p in uncertain else m.shape)
-                .clone()
-                for p, m in enumerate(means)
-            ]
+            wide = (widened(m) if m.is_floating_point() else m for m in means)
+            copies = [m.expand(shape if p in uncertain else m.shape).clone() for p, m in enumerate(wide)]
             leaves = [copies[place].requires_grad_() for place in uncertain]
             found = torch.autograd.grad(again([copies[0].clone(), *copies[1:]]).sum(), leaves)
         # The root of 0 has no finite slope. There the variance counts for nothing.

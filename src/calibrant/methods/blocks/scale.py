@@ -17,9 +17,8 @@ _REACH = 3.0  # of the log sharpness, either side of temperature scaling's
 
 def unit_scale(likelihood: Likelihood, variance: Tensor, sharpness: float = 1.0) -> float:
     """The scale that brings the median variance to 1 in sharpened logits, or to a regressor's noise."""
-    relative = variance.double() * (
-        1 / likelihood.noise if isinstance(likelihood, Gaussian) else sharpness**2
-    )
+    per_unit = 1 / likelihood.noise if isinstance(likelihood, Gaussian) else sharpness**2
+    relative = variance.double() * per_unit
     positive = relative[relative > 0]
     return 1 / positive.median().item() if len(positive) else 1.0
 
@@ -38,12 +37,7 @@ def fit_scales(
 
     # A regressor's noise must be free to shrink by as much as the variance takes over from it.
     sharpest = _REACH + _MOST * isinstance(likelihood, Gaussian)
-    best = scipy.optimize.minimize(
-        objective,
-        np.zeros(2),
-        method="L-BFGS-B",
-        bounds=[(_LEAST, _MOST), (-_REACH, sharpest)],
-        options={"ftol": 1e-8, "eps": 1e-6, "maxiter": 40},
-    )
+    bounds, options = [(_LEAST, _MOST), (-_REACH, sharpest)], {"ftol": 1e-8, "eps": 1e-6, "maxiter": 40}
+    best = scipy.optimize.minimize(objective, np.zeros(2), method="L-BFGS-B", bounds=bounds, options=options)
     nearly_a_temperature = np.array([_LEAST, 0.0])
     return scales(min((best.x, nearly_a_temperature), key=objective))

@@ -81,11 +81,8 @@ def tune_scales(problem: Problem, fit: Fit, outputs: Tensor) -> Tuner:
     def tune(folds: tuple[int, ...]) -> Fit:
         assert isinstance(fit.predictor, Propagated)
         likelihood, rows = problem.likelihood_on(folds), problem.rows_of(folds)
-        start, seen, targets = (
-            replace(fit.predictor, likelihood=likelihood),
-            outputs[:, rows],
-            problem.val.y[rows],
-        )
+        start = replace(fit.predictor, likelihood=likelihood)
+        seen, targets = outputs[:, rows], problem.val.y[rows]
 
         def loss(scale: float, sharpness: float) -> float:
             prediction = start.rescaled(scale, sharpness).finish(seen, decompose=False)

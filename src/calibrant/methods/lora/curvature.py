@@ -125,9 +125,8 @@ def covariances(
     for start in range(0, len(inputs), size):
         for rows, batch in inside.batches(inputs.take(range(start, min(start + size, len(inputs))))):
             rest, inner = like.new_zeros(len(batch), width, width), []
-            for (wide, narrow), gradient in zip(
-                placed, AdapterGradients(inside, layers, batch).jacobians(), strict=True
-            ):
+            jacobians = AdapterGradients(inside, layers, batch).jacobians()
+            for (wide, narrow), gradient in zip(placed, jacobians, strict=True):
                 gradient = gradient.to(like)
                 along = wide.T @ gradient
                 outside = (gradient - wide @ along).flatten(2)
@@ -149,7 +148,6 @@ def evidence_prior(factors: Sequence[AdapterFactor], squared_norm: float) -> flo
     for _ in range(50):
         middle = (low + high) / 2
         prior = math.exp(middle)
-        low, high = (
-            (middle, high) if prior * squared_norm < (values / (values + prior)).sum() else (low, middle)
-        )
+        rising = prior * squared_norm < (values / (values + prior)).sum()
+        low, high = (middle, high) if rising else (low, middle)
     return math.exp((low + high) / 2)

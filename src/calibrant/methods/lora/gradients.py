@@ -48,12 +48,10 @@ class AdapterGradients:
         narrow = [x @ layer.a.T * layer.scale for x, layer in zip(self.inputs, self._layers, strict=True)]
         columns = []
         for unit in torch.eye(self.logits.shape[1]):
-            parts = zip(
-                self._layers, self.inputs, narrow, self.backward(unit.expand_as(self.logits)), strict=True
-            )
-            columns.append(
-                [m for layer, x, h, g in parts for m in (x.mT @ (g @ layer.b * layer.scale), g.mT @ h)]
-            )
+            columns.append(column := list[Tensor]())
+            gradients = self.backward(unit.expand_as(self.logits))
+            for layer, x, h, g in zip(self._layers, self.inputs, narrow, gradients, strict=True):
+                column += x.mT @ (g @ layer.b * layer.scale), g.mT @ h
         return [torch.stack(matrices, 1) for matrices in zip(*columns, strict=True)]
 
     def _by_layer(self, parts: Sequence[Tensor], like: Sequence[Tensor]) -> list[Tensor]:

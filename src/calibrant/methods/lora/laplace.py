@@ -43,9 +43,8 @@ class LinearisedAdapter(Sharpened, tag="linearised-adapter"):
     def outputs(self, rows: Encoded, runner: Runner | None) -> Tensor:
         assert runner is not None and rows.inputs is not None
         with runner.interior(rows.inputs) as inside:
-            found = covariances(
-                inside, rows.inputs, rows.logits.shape[1], self.factors, [self.prior_precision]
-            )
+            width, priors = rows.logits.shape[1], [self.prior_precision]
+            found = covariances(inside, rows.inputs, width, self.factors, priors)
         return _with_root(rows.logits, found[0])
 
     def link(self, outputs: Tensor, decompose: bool) -> Prediction:
@@ -85,9 +84,8 @@ class LaplaceLoRA(AdapterMethod):
 
     def prepare(self, problem: Problem) -> Tuner:
         val, width = problem.val, problem.val.logits.shape[1]
-        needed = (
-            8 * len(val) * width**2 * (1 if self.evidence or self.prior_precision else len(_LADDER)) / 2**30
-        )
+        tried = 1 if self.evidence or self.prior_precision else len(_LADDER)
+        needed = 8 * len(val) * width**2 * tried / 2**30
         if needed > _MEMORY_GIB:
             raise NotApplicable(
                 f"The covariances of {width:,} outputs on {len(val):,} val rows would take {needed:,.1f} GiB. "
@@ -96,9 +94,8 @@ class LaplaceLoRA(AdapterMethod):
         site = _with_train(problem)
         assert problem.runner is not None and val.inputs is not None
         assert site.train is not None and site.train.inputs is not None
-        rank = min(
-            self.rank, int(len(set(site.train.inputs.ids())) / FEWEST_ROWS)
-        )  # More could span the rows.
+        # More could span the rows.
+        rank = min(self.rank, int(len(set(site.train.inputs.ids())) / FEWEST_ROWS))
         with problem.runner.interior(val.inputs) as inside:
             factors = fit_factors(inside, site.train.inputs, site.likelihood, rank, problem.seed)
             priors = self._priors(inside, site.train, site.likelihood, factors)

@@ -33,12 +33,9 @@ class AdapterDropout(Redrawn, tag="adapter-dropout"):
             def perturb(draw: int, batch: Batch) -> AbstractContextManager[None]:
                 def extra(index: int, x: Tensor) -> Tensor:
                     tokens = by_row(x, len(batch))
-                    kept = (
-                        fixed_uniform(f"dropout/{self.seed}/{draw}/{index}", tokens.shape[1:], x) >= self.rate
-                    )
-                    return layers[index].update(
-                        (tokens * (kept.to(x) / (1 - self.rate) - 1)).reshape(x.shape)
-                    )
+                    uniform = fixed_uniform(f"dropout/{self.seed}/{draw}/{index}", tokens.shape[1:], x)
+                    change = (uniform >= self.rate).to(x) / (1 - self.rate) - 1
+                    return layers[index].update((tokens * change).reshape(x.shape))
 
                 return adding(layers, extra)
 
@@ -60,10 +57,7 @@ class MCDropoutLoRA(AdapterMethod):
         with problem.runner.interior(problem.val.inputs) as inside:
             known = self.rate or max(layer.dropout for layer in adapter_layers(inside.module))
         rate = known or _USUAL_RATE
-        warnings = (
-            () if known else (f"The adapter was trained without dropout, so a rate of {rate} was added.",)
-        )
-        fit = Fit(
-            AdapterDropout(problem.likelihood, 1.0, rate, self.draws, problem.seed), {"rate": rate}, warnings
-        )
+        added = f"The adapter was trained without dropout, so a rate of {rate} was added."
+        predictor = AdapterDropout(problem.likelihood, 1.0, rate, self.draws, problem.seed)
+        fit = Fit(predictor, {"rate": rate}, () if known else (added,))
         return tune_sharpness(problem, [Candidate(problem, fit)])

@@ -76,18 +76,13 @@ class TFB(VarianceSearch):
     def _describe(self, problem: Problem, predictor: NoisyAdapter) -> dict[str, Any]:
         """The flip ratio on val, and SNR = ‖sBA‖² / tr Cov(ΔW) for each layer that has noise."""
         noise, strengths = predictor.noise, list(self.strengths(problem).items())
-        described: dict[str, Any] = {
-            "snr": {
-                name: signal / (variance * noise.sigma**2)
-                for name, (signal, variance) in (
-                    strengths if noise.layer is None else [strengths[noise.layer]]
-                )
-                if variance * noise.sigma > 0
-            }
+        noisy = strengths if noise.layer is None else [strengths[noise.layer]]
+        snr = {
+            name: signal / (unit * noise.sigma**2) for name, (signal, unit) in noisy if unit * noise.sigma > 0
         }
         draws = self.anchors_of(problem).val_logits(noise, torch.arange(len(problem.val)))
-        described |= flips(predictor.likelihood, problem.val, draws)
-        return described | ({"curves": self._curves(problem, predictor)} if self.curves else {})
+        curves = {"curves": self._curves(problem, predictor)} if self.curves else {}
+        return {"snr": snr, **flips(predictor.likelihood, problem.val, draws), **curves}
 
     def _curves(self, problem: Problem, predictor: NoisyAdapter) -> dict[str, list[dict[str, Any]]]:
         """Each changes one setting. More draws extend the same ones, at the same σ."""

@@ -47,14 +47,11 @@ class TFBSinglePass(VarianceSearch):
             """The predictor, and its outputs on val."""
             predictor = propagated(problem, tuple(layer.scaled(sigma**2) for layer in noise), full=False)
             on_val = predictor.outputs(problem.val, problem.runner)
-            among_val = anchors.source == "val"
-            outputs = (
-                on_val[:, anchors.index] if among_val else predictor.outputs(anchors.rows, problem.runner)
-            )
+            among_val, runner = anchors.source == "val", problem.runner
+            outputs = on_val[:, anchors.index] if among_val else predictor.outputs(anchors.rows, runner)
             draws = anchors.logits(self.noise_at(sigma, problem.seed))
-            return replace(
-                predictor, variance_scale=matching_scale(problem.likelihood, outputs, draws)
-            ), on_val
+            scale = matching_scale(problem.likelihood, outputs, draws)
+            return replace(predictor, variance_scale=scale), on_val
 
         def tune(folds: tuple[int, ...]) -> Fit:
             found = self.find(problem, folds)
@@ -69,9 +66,8 @@ class TFBSinglePass(VarianceSearch):
 def unit_noise(inside: Interior, sample: Inputs) -> tuple[LayerPosterior, ...]:
     """TFB's weight noise sσDE at σ = 1, as the posterior of each adapter layer that can move the logits."""
     adapters = {adapter.module: adapter for adapter in adapter_layers(inside.module)}
-    found = survey(
-        inside, sample, [layer for layer in linear_layers(inside.module) if layer.module in adapters]
-    )
+    adapted = [layer for layer in linear_layers(inside.module) if layer.module in adapters]
+    found = survey(inside, sample, adapted)
     found.require_rules()
     posteriors = []
     for layer, outputs in found.outputs.items():

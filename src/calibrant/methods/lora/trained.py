@@ -1,4 +1,7 @@
-"""What the methods share that sample a posterior which was learned with the adapter."""
+"""The methods that sample a posterior which was learned with the adapter.
+
+They are BLoB (Wang et al. 2024, arXiv 2406.11675), SWAG-LoRA (Onal et al. 2024) and MonteCLoRA (Sengupta et al. 2024).
+"""
 
 import math
 from collections.abc import Sequence
@@ -83,6 +86,31 @@ class TrainedPosterior(Method):
                 f"The adapter was trained as {posterior.variant}. Use that method, or {advice}."
             )
         return posterior
+
+
+@dataclass(frozen=True, kw_only=True)
+class BLoB(TrainedPosterior):
+    """Draw each adapter's A from the independent Gaussians that `finetune --lora-variant blob` learned."""
+
+    variant: ClassVar[str] = "blob"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SWAGLoRA(TrainedPosterior):
+    """Draw A and B from the Gaussian that `finetune --lora-variant swag-lora` fitted to its epochs.
+
+    The covariance is `scale` (diag v + ΔᵀΔ / (K − 1)). The first SWAG paper has a scale of ½.
+    """
+
+    draws: int = 15
+    variant: ClassVar[str] = "swag-lora"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonteCLoRA(TrainedPosterior):
+    """Draw each adapter's A with the noise that it was trained under. PEFT itself predicts with the mean."""
+
+    variant: ClassVar[str] = "monteclora"
 
 
 def _shapes(layers: Sequence[AdapterLayer]) -> dict[str, torch.Size]:

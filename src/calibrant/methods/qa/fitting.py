@@ -1,6 +1,5 @@
 """Fit a score for answers on some folds of val."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from calibrant.core.likelihood import Bernoulli
-from calibrant.core.method import Fit, Method, Problem, SharedWork, Tuner, without
+from calibrant.core.method import Fit, Method, Problem, Tuner, without
 from calibrant.core.ridge import fit_ridge, softened
 from calibrant.methods.qa.registry import WITH_DROPOUT, WITH_MEMBERS
 from calibrant.methods.qa.score import (
@@ -38,12 +37,7 @@ class AnswerMethod(Method):
     name: str
 
     def prepare(self, problem: Problem) -> Tuner:
-        val = problem.val
-        assert isinstance(val.inputs, Answered)
-        answers, right = val.inputs.answers, val.y[:, 0] > 0.5
-        judged = problem.shared.get(
-            "answers", lambda: Validation(answers, right, problem.folds, problem.seed, problem.shared)
-        )
+        judged = problem.shared.get("answers", lambda: Validation(problem))
 
         def tune(folds: Folds) -> Fit:
             score = judged.fit(self.name, folds)
@@ -63,12 +57,11 @@ def _fit_right(
 class Validation:
     """Judged answers in three or more folds. Work that several scores need is done once."""
 
-    def __init__(
-        self, answers: Sequence[Answer], right: Tensor, folds: Tensor, seed: int, shared: SharedWork
-    ) -> None:
-        self._answers, self._right, self._folds, self._seed = answers, right, folds, seed
-        self._fixed, self._states = fixed_signals(answers), layer_states(answers)
-        self._shared = shared
+    def __init__(self, problem: Problem) -> None:
+        assert isinstance(problem.val.inputs, Answered)
+        self._answers, self._right = problem.val.inputs.answers, problem.val.y[:, 0] > 0.5
+        self._fixed, self._states = fixed_signals(self._answers), layer_states(self._answers)
+        self._folds, self._seed, self._shared = problem.folds, problem.seed, problem.shared
 
     def _rows(self, folds: Folds) -> Tensor:
         """Indices, fold by fold."""

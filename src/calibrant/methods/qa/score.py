@@ -64,9 +64,7 @@ class AnswerScore(FittedMethod, tag="qa-score"):
 def fixed_signals(answers: Sequence[Answer]) -> Signals:
     """The signals that need no fitting, from whatever passes the answers carry."""
     by_answer = StepsByAnswer.of(answers)
-    signals = {
-        OWN: log_odds(torch.tensor([answer.log_confidence for answer in answers], dtype=torch.float64))
-    }
+    signals = {OWN: log_odds(torch.tensor([one.log_confidence for one in answers], dtype=torch.float64))}
     summaries = torch.tensor([list(answer.summaries.values()) for answer in answers], dtype=torch.float64)
     signals |= _from("summary", dict(zip(answers[0].summaries, summaries.T, strict=True)))
     if answers[0].dropout:
@@ -86,11 +84,8 @@ def head_signals(answers: Sequence[Answer], head: VarianceHead) -> Signals:
     by_answer = StepsByAnswer.of(answers)
     plain = torch.cat([answer.plain.log_probs for answer in answers], 1)
     sigma = torch.cat([head.sigma(answer.plain.states) for answer in answers], 1)
-    own = {
-        "probability": head.odds(plain, sigma, by_answer),
-        **by_answer.doubts("variance", sigma[0].square()),
-    }
-    signals = _from("mean-variance", own)
+    doubts = by_answer.doubts("variance", sigma[0].square())
+    signals = _from("mean-variance", {"probability": head.odds(plain, sigma, by_answer), **doubts})
     if noisy := [answer.dropout for answer in answers if answer.dropout]:
         passes = torch.cat([steps.log_probs for steps in noisy], 1)
         sigmas = torch.cat([head.sigma(steps.states) for steps in noisy], 1)

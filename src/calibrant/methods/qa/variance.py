@@ -20,6 +20,7 @@ from calibrant.core.records import Record
 from calibrant.core.ridge import softened, standardiser
 from calibrant.methods.qa.spread import mean_odds
 from calibrant.methods.qa.steps import StepsByAnswer
+from calibrant.methods.sharpness import antithetic_normal
 from calibrant.models.qa.evidence import CANDIDATES, Answer
 
 _DRAWS = 32
@@ -60,8 +61,7 @@ def fit_variance_head(answers: Sequence[Answer], right: Tensor, seed: int) -> Va
     centre, scale = standardiser(states)
     scale = scale * math.sqrt(states.shape[1]) / _PRIOR_SPREAD
     states = (states - centre) / scale
-    half = torch.randn(_DRAWS // 2, CANDIDATES + 1, generator=torch.Generator().manual_seed(seed))
-    noise = torch.cat([half, -half])
+    noise = antithetic_normal(_DRAWS, (CANDIDATES + 1,), torch.Generator().manual_seed(seed), states)
     stiffness = torch.cat([torch.ones(states.shape[1]), torch.full((3,), 1 + len(answers) / 20)])
 
     @torch.enable_grad()
