@@ -54,9 +54,8 @@ def _around(space: Sequence[Dimension], centres: np.ndarray, generator: np.rando
 
 
 def _coordinates(space: Sequence[Dimension], points: Sequence[Point] | np.ndarray) -> np.ndarray:
-    return np.stack(
-        [one.coordinate(column) for one, column in zip(space, np.array(points).T, strict=True)], 1
-    )
+    columns = zip(space, np.array(points).T, strict=True)
+    return np.stack([one.coordinate(column) for one, column in columns], 1)
 
 
 def _due_again(space: Sequence[Dimension], history: History, max_cost: float) -> Point | None:

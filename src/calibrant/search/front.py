@@ -68,7 +68,6 @@ def front_line(costs: Sequence[float], coordinates: Sequence[float] | np.ndarray
     if len(set(costs)) < 3:
         return None
     y = np.asarray(coordinates, dtype=float)
-    slope, intercept = np.polyfit(
-        np.log10(costs), y - y[0], 1
-    ).tolist()  # A constant has a slope of exactly 0.
+    # A constant has a slope of exactly 0.
+    slope, intercept = np.polyfit(np.log10(costs), y - y[0], 1).tolist()
     return {"value": slope, "intercept": intercept + float(y[0])}

@@ -51,27 +51,20 @@ def study_emotions(
     processes, on_cpu = machine.processes, machine.device.type == "cpu"
     processes.on_main(lambda: check_output(out, study.COMMAND, predictor=True))
     data = processes.gather(study.fetch_study_data)[processes.rank]
-    options: dict[str, Any] = {
-        "trust_remote_code": loading.trust_remote_code,
-        "seed": chance.seed,
-        "device": loading.device,
-    }
     place = Path(out).expanduser() / "model"
     training = None
     if model is None:
         settings = study.RECIPES["cpu" if on_cpu else "accelerator"] | {
             name: value for name, value in (("model", backbone), ("epochs", epochs)) if value is not None
         }
-        start, reading = (
-            settings.pop("model"),
-            Reading(task="multilabel", labels=data.goemotions / "emotions.txt"),
-        )
+        start, files = settings.pop("model"), data.goemotions
+        reading = Reading(task="multilabel", labels=files / "emotions.txt")
         recipe = FinetuneRecipe(**settings, head="pooled", seed=chance.seed)
         rows = read_training_data(
-            start, data.goemotions / "train.tsv", data.goemotions / "dev.tsv", reading, loading, recipe.head
+            start, files / "train.tsv", files / "dev.tsv", reading, loading, recipe.head
         )
         training = finetune_and_save(rows, recipe, machine, place).results
-    request = study.study_request(place if model is None else model, data, processes=processes, **options)
+    request = study.study_request(place if model is None else model, data, loading, chance.seed, processes)
     if model is not None:
         study.check_emotion_model(request)
     limit = dropout_rows or (study.CPU_DROPOUT_ROWS if on_cpu else None)

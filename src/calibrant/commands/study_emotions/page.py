@@ -21,7 +21,7 @@ from calibrant.scoring import page as comparison
 
 _METRICS = {"accuracy_tuned": "Accuracy", "nll": "NLL", "brier": "Brier", "ece_25": "ECE"}
 _STUDIED = ("map", "temperature", "laplace", "mc-dropout", "sghmc")
-_SPLITS = {"test": "GoEmotions test", "emoint": "EmoInt (shifted)"}
+_SPLITS = (("test", "GoEmotions test", -0.2, SELECTED), ("emoint", "EmoInt (shifted)", 0.2, BASELINE))
 
 RANKING = comparison.RANKING
 
@@ -38,12 +38,8 @@ class Row:
 def tables(results: Results) -> dict[str, list[Row]]:
     """The rows under each heading."""
     study = results["study"]
-    groups = {
-        "Our defaults": {
-            name: entry for name, entry in results["methods"].items() if entry["status"] == "ok"
-        },
-        "The study's settings, on the same model": study["published_settings"],
-    }
+    fitted = {name: entry for name, entry in results["methods"].items() if entry["status"] == "ok"}
+    groups = {"Our defaults": fitted, "The study's settings, on the same model": study["published_settings"]}
     if dropout := study.get("dropout"):
         names = ("map", "mc-dropout-full", "logits averaged")
         heading = f"{dropout['passes']} passes with dropout, on {dropout['rows']:,} test rows"
@@ -71,9 +67,8 @@ def summary(results: Results) -> RenderableType:
 def page(results: Results) -> Page:
     base = comparison.page(results)
     names = dict.fromkeys([*_STUDIED, results["selected"]])
-    rows = [
-        Row(name, results["methods"][name]) for name in names if results["methods"][name]["status"] == "ok"
-    ]
+    methods = results["methods"]
+    rows = [Row(name, methods[name]) for name in names if methods[name]["status"] == "ok"]
     passes = []
     if dropout := results["study"].get("dropout"):
         passes = [Row(f"mc-dropout-full, {dropout['rows']:,} rows", dropout["methods"]["probabilities"])]
@@ -108,10 +103,8 @@ def _methods(rows: list[Row]) -> Axes:
     width, groups = 0.84 / len(rows), np.arange(1 + len(_METRICS))
     colours = (BASELINE, OTHER, *PALETTE[1:5], "#4a5663")
     for index, row in enumerate(rows):
-        estimates = [
-            {"value": 1 / row.entry["relative_time"]},
-            *(row.estimate("test", key) for key in _METRICS),
-        ]
+        speed = {"value": 1 / row.entry["relative_time"]}
+        estimates = [speed, *(row.estimate("test", key) for key in _METRICS)]
         places = groups + (index - (len(rows) - 1) / 2) * width
         colour = SELECTED if row.name == "stack" else colours[index]
         _bars(axes, places, estimates, width=0.92 * width, color=colour, label=row.name)
@@ -130,9 +123,7 @@ def _shift(rows: list[Row]) -> Axes:
     panels = Figure(figsize=(9.6, 5.2), layout="constrained").subplots(2, 2).ravel()
     metrics = {"accuracy": "Accuracy at 0.5"} | dict(list(_METRICS.items())[1:])
     for axes, (key, title) in zip(panels, metrics.items(), strict=True):
-        for side, (split, name), colour in zip(
-            (-0.2, 0.2), _SPLITS.items(), (SELECTED, BASELINE), strict=True
-        ):
+        for split, name, side, colour in _SPLITS:
             estimates, label = [row.estimate(split, key) for row in rows], name if axes is panels[0] else None
             _bars(axes, np.arange(len(rows)) + side, estimates, width=0.38, color=colour, label=label)
         axes.set_xticks(range(len(rows)), [row.name for row in rows], color=INK, fontsize=8)

@@ -25,7 +25,7 @@ _TABLE = {
 }
 
 
-def published_table() -> Results:
+def table() -> Results:
     """In the shape of `methods` in the results. The study gives no intervals."""
 
     def values(**metrics: float) -> Results:
@@ -44,14 +44,14 @@ def published_table() -> Results:
     }
 
 
-def published_laplace(problem: Problem) -> FittedMethod:
+def laplace(problem: Problem) -> FittedMethod:
     """Kronecker factors, 100 draws and no scale on the logits, but with the multi-label likelihood."""
     predictor = Laplace(curvature="kronecker", predictive="sampled", draws=100).fit(problem)
     assert isinstance(predictor, Sharpened)
     return replace(predictor, sharpness=1.0)
 
 
-def published_sghmc(problem: Problem) -> FittedMethod:
+def sghmc(problem: Problem) -> FittedMethod:
     """V ← 0.99 V − 10⁻⁴ (∇L + 10⁻⁴ ε), then W ← W + V, where L is the mean loss of 64 rows and there is no prior.
 
     The study averages the logits of steps 51 to 100, which equals one head with their mean weights.

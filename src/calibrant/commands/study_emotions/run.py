@@ -9,13 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from calibrant.commands.study_emotions.published import (
-    DROPOUT_PASSES,
-    ECE_BINS,
-    published_laplace,
-    published_sghmc,
-    published_table,
-)
+from calibrant.commands.study_emotions import published
 from calibrant.core.encoded import Encoded, Progress
 from calibrant.core.errors import InputError, NotApplicable
 from calibrant.core.method import FittedMethod, Problem
@@ -69,7 +63,7 @@ def fetch_study_data() -> StudyData:
     return StudyData(root / public.GOEMOTIONS.name, emoint, warnings)
 
 
-def study_request(model: Any, data: StudyData, seed: int, processes: Processes, **loading: Any) -> Request:
+def study_request(model: Any, data: StudyData, loading: Loading, seed: int, processes: Processes) -> Request:
     folder = data.goemotions
     return Request(
         model=model,
@@ -82,7 +76,7 @@ def study_request(model: Any, data: StudyData, seed: int, processes: Processes, 
         reading=Reading(
             label_map=folder / "ekman_mapping.json", labels=folder / "emotions.txt", task="multilabel"
         ),
-        loading=Loading(**loading),
+        loading=loading,
         targets=Targets(thresholds=_THRESHOLDS),
         seed=seed,
         processes=processes,
@@ -114,11 +108,11 @@ def run_study(
             _add_ece(methods[name], judge, contest.prediction(name, split))
         methods[name]["relative_time"] = methods[name]["predict_seconds"] / methods["map"]["predict_seconds"]
     settings = {name: methods[name] for name in ("map", "temperature")}
-    for name, fit in (("laplace", published_laplace), ("sghmc", published_sghmc)):
+    for name, fit in (("laplace", published.laplace), ("sghmc", published.sghmc)):
         if name in contest.fitted:
             settings[name] = bench.entry_of(fit, methods["map"]["predict_seconds"])
     results |= {"command": COMMAND, "warnings": data.warnings + results["warnings"]}
-    results["study"] = {"published": published_table(), "published_settings": settings}
+    results["study"] = {"published": published.table(), "published_settings": settings}
     try:
         results["study"]["dropout"] = bench.full_dropout(dropout_rows, progress)
     except NotApplicable as reason:
@@ -128,7 +122,9 @@ def run_study(
 
 
 def _add_ece(entry: Results, judge: Judge, prediction: Prediction) -> None:
-    entry["metrics"][judge.name]["ece_25"] = judge.scorer.binned_ece(judge.pooled(prediction), ECE_BINS)
+    entry["metrics"][judge.name]["ece_25"] = judge.scorer.binned_ece(
+        judge.pooled(prediction), published.ECE_BINS
+    )
 
 
 class _Bench:
@@ -140,10 +136,8 @@ class _Bench:
         self.judges = {split: self._judge(split, contest.setup.parts[split]) for split in _SPLITS}
 
     def _judge(self, split: str, rows: Encoded) -> Judge:
-        baseline, coarse = (
-            self._problem.likelihood.point(rows.logits),
-            self._setup.checked.splits[split].rows.coarse,
-        )
+        baseline = self._problem.likelihood.point(rows.logits)
+        coarse = self._setup.checked.splits[split].rows.coarse
         return Judge(split, self._task, rows, baseline, coarse, self._problem.seed)
 
     def _thresholds(self, on_val: Prediction) -> Tensor | None:
@@ -173,31 +167,28 @@ class _Bench:
         entries: dict[str, Results] = {"map": {}, "probabilities": {}, "logits": {}}
         for split, judge in judges.items():
             draws, noisy, plain = self._passes(judge.rows, progress)
-            predictions = (
-                likelihood.point(judge.rows.logits),
-                likelihood.mixture(draws),
-                likelihood.point(draws.mean(0)),
-            )
+            plainly, averaged = likelihood.point(judge.rows.logits), likelihood.point(draws.mean(0))
+            predictions = plainly, likelihood.mixture(draws), averaged
             for (name, entry), prediction in zip(entries.items(), predictions, strict=True):
                 judge.record(entry, prediction, tuned=thresholds)
                 _add_ece(entry, judge, prediction)
                 if split == "test":
                     seconds = plain if name == "map" else noisy
                     entry |= {"predict_seconds": seconds, "relative_time": seconds / plain}
-        return {"rows": len(judges["test"].rows), "passes": DROPOUT_PASSES, "methods": entries}
+        return {"rows": len(judges["test"].rows), "passes": published.DROPOUT_PASSES, "methods": entries}
 
     def _passes(self, rows: Encoded, progress: Progress) -> tuple[Tensor, float, float]:
         """The draws, their seconds, and the seconds of a plain pass beside them. Shards are cached, to resume."""
         model, seed = self._setup.source.models[0], self._problem.seed
         assert isinstance(rows.inputs, TextInputs)
-        store = cache.TensorCache([model.settings, "dropout", DROPOUT_PASSES, seed])
+        store = cache.TensorCache([model.settings, "dropout", published.DROPOUT_PASSES, seed])
         shards, seconds = [], torch.zeros(2, dtype=torch.float64)
         for first in range(0, len(rows), _ROWS_A_SHARD):
             progress("mc-dropout-full", first, len(rows))
             inputs = rows.inputs.take(range(first, min(first + _ROWS_A_SHARD, len(rows))))
             if (shard := store.get(inputs.digest())) is None:
                 plain, start = model.encode(inputs, layers=(), cache=False).seconds, time.perf_counter()
-                draws = model.dropout_logits(inputs, DROPOUT_PASSES, seed).float()
+                draws = model.dropout_logits(inputs, published.DROPOUT_PASSES, seed).float()
                 shard = {"draws": draws, "seconds": torch.tensor([time.perf_counter() - start, plain])}
                 store.put(inputs.digest(), shard)
             shards.append(shard["draws"])

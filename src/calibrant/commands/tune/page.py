@@ -60,10 +60,9 @@ def amount(value: object) -> str:
     """A cost or a setting, in few characters."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return brief(value)
-    whole = isinstance(value, int) or abs(value) >= 1000
-    return (
-        count(value) if whole and abs(value) < 1e7 else f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
-    )
+    if (isinstance(value, int) or abs(value) >= 1000) and abs(value) < 1e7:
+        return count(value)
+    return f"{value:.3g}".replace("e+0", "e").replace("e+", "e")
 
 
 def trend(law: Results) -> str:
@@ -114,8 +113,9 @@ def _cost_label(results: Results) -> str:
     return f"Cost of a trial ({results['cost_unit']})"
 
 
-def _crop(axes: Axes, results: Results) -> None:
+def _along_cost(axes: Axes, results: Results) -> Axes:
     """Mark the untuned loss, and leave out trials that are far worse than the rest."""
+    _logarithmic(axes.xaxis)
     values, shown = _column(_scored(results), "value"), _column(results["front"], "value")
     if results["untuned"] is not None:
         axes.axhline(results["untuned"], label="untuned", **GUIDE).set_color(BASELINE)
@@ -123,38 +123,31 @@ def _crop(axes: Axes, results: Results) -> None:
     low, top = min(*values, *shown), max(*shown, float(np.quantile(values, 0.75)))
     if max(values) > top + (top - low) > low:
         axes.set_ylim(low - 0.1 * (top - low), top + (top - low))
+    legend(axes)
+    return axes
 
 
 def _front(results: Results) -> Axes:
     axes = _scatter(results, "cost", "value", _cost_label(results), f"Val {results['metric']}")
     front = results["front"]
     axes.step(_column(front, "cost"), _column(front, "value"), where="post", color=SELECTED)
-    _logarithmic(axes.xaxis)
-    _crop(axes, results)
-    legend(axes)
-    return axes
+    return _along_cost(axes, results)
 
 
 def _progress(results: Results) -> Axes:
     axes = new_axes(f"Total cost so far ({results['cost_unit']})", f"Val {results['metric']}")
-    spent, values = (
-        np.cumsum(_column(_scored(results), "cost"), dtype=float),
-        _column(_scored(results), "value"),
-    )
+    spent = np.cumsum(_column(_scored(results), "cost"), dtype=float)
+    values = _column(_scored(results), "value")
     axes.plot(spent, values, "o", color=OTHER, alpha=0.5, label="trials")
     axes.step(spent, np.minimum.accumulate(values), where="post", color=SELECTED, label="best so far")
-    _logarithmic(axes.xaxis)
-    _crop(axes, results)
-    legend(axes)
-    return axes
+    return _along_cost(axes, results)
 
 
 def _scaling(results: Results, name: str) -> Axes:
     axes = _scatter(results, "cost", name, _cost_label(results), name)
     if law := results["scaling"].get(name):
-        costs = np.geomspace(
-            float(results["front"][-law["points"]]["cost"]), float(results["front"][-1]["cost"])
-        )
+        first, *_, last = _column(results["front"][-law["points"] :], "cost")
+        costs = np.geomspace(float(first), float(last))
         line = _INVERSES[law["kind"]](law["intercept"] + law["value"] * np.log10(costs))
         axes.plot(costs, line, color=SELECTED, linewidth=1, label="fit")
     _logarithmic(axes.xaxis)

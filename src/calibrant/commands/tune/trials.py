@@ -82,14 +82,8 @@ def _run(trial: optuna.Trial, target: Target, settings: dict[str, Any], seed: in
     trial.set_user_attr(COST, outcome.cost)
     trial.set_user_attr("sizes", outcome.sizes)
     trial.study.tell(trial, outcome.value)
-    log.info(
-        "Trial %d: %s %.4f for %.3g %s.",
-        trial.number,
-        target.metric,
-        outcome.value,
-        outcome.cost,
-        target.unit,
-    )
+    found = f"{target.metric} {outcome.value:.4f} for {outcome.cost:.3g} {target.unit}"
+    log.info("Trial %d: %s.", trial.number, found)
 
 
 @contextmanager
@@ -115,15 +109,12 @@ def _begin_or_resume(
 ) -> Ranges:
     """A search with other settings is refused, unless it has found nothing, in which case it starts afresh."""
     study = optuna.create_study(study_name=_STUDY, storage=storage, load_if_exists=True)
-    record, states = (
-        study.user_attrs.get(_RECORD),
-        {trial.state for trial in study.get_trials(deepcopy=False)},
-    )
+    record = study.user_attrs.get(_RECORD)
+    states = {trial.state for trial in study.get_trials(deepcopy=False)}
     if record is not None:
         check_format(folder / DATABASE, record["format"], FORMAT)
-        if TrialState.COMPLETE in states or (
-            record["settings"] == settings and TrialState.FAIL not in states
-        ):
+        unfailed = record["settings"] == settings and TrialState.FAIL not in states
+        if unfailed or TrialState.COMPLETE in states:
             check_same_run(folder, record["settings"], settings)
             return record["ranges"]
     optuna.delete_study(study_name=_STUDY, storage=storage)
