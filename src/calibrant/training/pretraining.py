@@ -18,6 +18,7 @@ from calibrant.training.language import NextToken, Windows
 from calibrant.training.loop import Schedule, train
 from calibrant.training.machine import Machine
 from calibrant.training.presets import Preset
+from calibrant.training.recipes import PretrainRecipe
 from calibrant.training.record import Run, finish_run, finished_run
 from calibrant.training.seeds import seeded
 from calibrant.training.tokens import Shards, read_shards, tokenise_corpus
@@ -32,17 +33,14 @@ class PretrainPlan:
     """A request whose inputs have been found."""
 
     corpus: Corpus
-    name: str
+    recipe: PretrainRecipe
     preset: Preset
-    eval_every: int | None
     hellaswag: list[Item]
-    seed: int
-    warnings: tuple[str, ...] = ()
 
 
 def pretrain_model(plan: PretrainPlan, machine: Machine, folder: Path, progress: Progress) -> Run:
     """Train into `folder`, or go on from what it holds."""
-    preset, seed = plan.preset, plan.seed
+    preset, seed = plan.preset, plan.recipe.seed
     shards = _shards(plan.corpus, preset, machine, progress)
     windows, tokenizer = Windows(shards, preset.context, preset.val_tokens), shards.tokenizer()
     settings = asdict(preset) | {"corpus_text_or_tokenizer_hash": shards.digest, "seed": seed}
@@ -63,7 +61,7 @@ def pretrain_model(plan: PretrainPlan, machine: Machine, folder: Path, progress:
 
     micro_batch = min(preset.micro_batch, math.ceil(preset.batch_size / machine.processes.count))
     job = NextToken(model, windows, preset.batch_size, micro_batch, seed, machine, extra_scores)
-    schedule = _schedule(preset, plan.eval_every, seed)
+    schedule = _schedule(preset, plan.recipe.eval_every, seed)
     history = train(job, schedule, machine, folder, settings, progress, "Pre-training")
     facts = machine.describe() | {
         "learning_rate": preset.learning_rate,

@@ -104,7 +104,7 @@ def tune(
             else:
                 chosen = method_target(ENTRIES[target], request, wishes, progress)
         with folder.held():
-            results = run_tune(chosen, wishes, trials, max_cost, chance.seed, folder.path, progress)
+            results = run_tune(chosen, trials, max_cost, chance.seed, folder.path, progress)
             results["seconds"]["total"] = time.perf_counter() - start
             result = Result(page, results)
             result.save(out)

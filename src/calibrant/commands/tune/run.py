@@ -26,16 +26,10 @@ _LEAST_SPAN = 2  # the ratio of costs below which a front may be only timing noi
 
 
 def run_tune(
-    target: Target,
-    wishes: Wishes,
-    count: int,
-    max_cost: float | None,
-    seed: int,
-    folder: Path,
-    progress: Progress,
+    target: Target, count: int, max_cost: float | None, seed: int, folder: Path, progress: Progress
 ) -> Results:
-    start = time.perf_counter()
-    ranges, ended = search(target, wishes, count, max_cost, seed, folder, progress)
+    start, wishes = time.perf_counter(), target.wishes
+    ranges, ended = search(target, count, max_cost, seed, folder, progress)
     space = parse_space(ranges)
     trials = [_describe(trial, space, wishes) for trial in ended]
     scored = [trial for trial in trials if trial["status"] == "ok"]
@@ -61,7 +55,7 @@ def run_tune(
         "trials": trials,
         "front": front,
         "best": best,
-        "untuned": None if target.untuned is None else target.untuned.value,
+        "untuned": target.untuned,
         # The very cheapest trials are on the front however badly they are set, so the lines leave them out.
         "scaling": _scaling(space, described(find_front(runs, CHEAP_QUANTILE))),
         "notes": list(target.notes),

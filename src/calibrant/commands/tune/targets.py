@@ -1,6 +1,7 @@
 """What `tune` can tune: a method's settings, fine-tuning and pre-training."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -47,10 +48,11 @@ class Target:
     model: str | None
     metric: str
     unit: str
+    wishes: Wishes
     ranges: Ranges
     run: Callable[[Settings, int, Path], Outcome]
     identity: dict[str, Any]
-    untuned: Outcome | None = None
+    untuned: float | None = None
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     scored_rows: frozenset[str] = frozenset()
@@ -82,20 +84,19 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
         losses = problem.likelihood.nll(fitted.out_of_fold, problem.val.y)
         return Outcome(losses.mean().item(), fitted.seconds), fitted.fit.diagnostics
 
-    before: Outcome | None
-    try:
+    before, diagnostics = None, Settings()
+    with suppress(NotApplicable):  # It may yet apply with other settings, as mc-dropout does with a rate.
         before, diagnostics = fit(wishes.fixed, request.seed)  # it also pays for what is loaded on first use
-    except NotApplicable:  # It may yet apply with other settings, as mc-dropout does with a rate.
-        before, diagnostics = None, {}
     return Target(
         name=entry.name,
         model=setup.source.name,
         metric="out-of-fold NLL",
         unit="seconds",
+        wishes=wishes,
         ranges=ranges(diagnostics),
         run=lambda settings, seed, folder: fit(settings, seed)[0],
         identity=_identity(setup),
-        untuned=before,
+        untuned=None if before is None else before.value,
         notes=[
             *(split.rows.note for split in checked.splits.values()),
             f"Trials were scored on {len(problem.val):,} val rows. The other {len(setup.parts['test']):,} played no "
@@ -122,9 +123,7 @@ def _identity(setup: Setup) -> dict[str, Any]:
 
 def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Target:
     """A trial costs the seconds of its training steps, without loading, validating or saving."""
-    wishes.check_names(
-        "finetune", [setting.name for setting in fields(FinetuneRecipe) if setting.name != "seed"]
-    )
+    wishes.check_names("finetune", [name for name in FinetuneRecipe.names() if name != "seed"])
 
     def recipe(settings: Settings) -> FinetuneRecipe:
         given: Settings = {"max_length": request.loading.max_length} | settings
@@ -133,9 +132,8 @@ def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Tar
     base = recipe(wishes.fixed)
     ranges = spaces.resolve("finetune", wishes, *spaces.finetune_ranges(base), recipe)
     machine = find_machine(request.loading.device)
-    data = read_training_data(
-        request.model, request.splits.train, request.splits.val, request.reading, request.loading, base.head
-    )
+    rows = request.splits.train, request.splits.val
+    data = read_training_data(request.model, *rows, request.reading, request.loading, base.head)
 
     def run(settings: Settings, seed: int, folder: Path) -> Outcome:
         results = run_finetune(data, recipe(settings | {"seed": seed}), 1, machine, folder, progress).results
@@ -146,6 +144,7 @@ def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Tar
         model=data.source,
         metric="standardised squared error" if data.task.kind == "regression" else "NLL",
         unit="seconds",
+        wishes=wishes,
         ranges=ranges,
         run=run,
         identity={
@@ -183,8 +182,8 @@ def pretrain_target(
 
     def run(settings: Settings, seed: int, folder: Path) -> Outcome:
         chosen = sized(settings)
-        own = replace(plan, preset=chosen, seed=seed, eval_every=chosen.tokens)  # so, only at the end
-        results = run_pretrain(own, machine, folder, progress).results
+        recipe = replace(plan.recipe, seed=seed, eval_every=chosen.tokens)  # so, only at the end
+        results = run_pretrain(replace(plan, preset=chosen, recipe=recipe), machine, folder, progress).results
         parameters, tokens = (results["runs"][0][key] for key in ("parameters", "tokens"))
         return Outcome(results["val_loss"], 6.0 * parameters * tokens, {"parameters": parameters})
 
@@ -193,6 +192,7 @@ def pretrain_target(
         model=name,
         metric="loss",
         unit="FLOPs",
+        wishes=wishes,
         ranges=ranges,
         run=run,
         identity={"preset": name, "corpus_files_hash": plan.corpus.identity()},

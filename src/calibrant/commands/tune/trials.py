@@ -13,7 +13,7 @@ import optuna
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DatabaseError
 
-from calibrant.commands.tune.spaces import Ranges, Wishes
+from calibrant.commands.tune.spaces import Ranges
 from calibrant.commands.tune.targets import TRAINING, Target
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
@@ -36,18 +36,11 @@ def files_of(target: str) -> list[str]:
 
 
 def search(
-    target: Target,
-    wishes: Wishes,
-    count: int,
-    max_cost: float | None,
-    seed: int,
-    folder: Path,
-    progress: Progress,
+    target: Target, count: int, max_cost: float | None, seed: int, folder: Path, progress: Progress
 ) -> tuple[Ranges, list[FrozenTrial]]:
     """Go on until `count` trials have ended. The ranges are those that the search began with."""
-    settings = {"target": target.name, "seed": seed, "space": wishes.ranges | wishes.fixed} | target.identity
     with _opened(folder / DATABASE) as storage:
-        ranges = _begin_or_resume(storage, folder, settings, target)
+        ranges = _begin_or_resume(storage, folder, seed, target)
         sampler = CARBSSampler(ranges, max_cost=max_cost, seed=seed)
         study = optuna.load_study(study_name=_STUDY, storage=storage, sampler=sampler)
         while True:
@@ -65,7 +58,7 @@ def search(
                 trial = optuna.Trial(study, storage.get_trial_id_from_study_id_trial_number(*place))
             else:
                 trial = study.ask()
-            _run(trial, target, wishes.fixed | sampler.suggest(trial), seed, folder)
+            _run(trial, target, target.wishes.fixed | sampler.suggest(trial), seed, folder)
 
 
 def _run(trial: optuna.Trial, target: Target, settings: dict[str, Any], seed: int, folder: Path) -> None:
@@ -104,10 +97,10 @@ def _opened(path: Path) -> Iterator[optuna.storages.RDBStorage]:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _begin_or_resume(
-    storage: optuna.storages.RDBStorage, folder: Path, settings: dict[str, Any], target: Target
-) -> Ranges:
+def _begin_or_resume(storage: optuna.storages.RDBStorage, folder: Path, seed: int, target: Target) -> Ranges:
     """A search with other settings is refused, unless it has found nothing, in which case it starts afresh."""
+    space = target.wishes.ranges | target.wishes.fixed
+    settings = {"target": target.name, "seed": seed, "space": space} | target.identity
     study = optuna.create_study(study_name=_STUDY, storage=storage, load_if_exists=True)
     record = study.user_attrs.get(_RECORD)
     states = {trial.state for trial in study.get_trials(deepcopy=False)}

@@ -22,16 +22,14 @@ _MANY_EPOCHS = 4
 
 
 def check_pretrain(corpus: PathLike, recipe: PretrainRecipe, text_column: str | None) -> PretrainPlan:
-    preset, count = PRESETS[recipe.preset], recipe.hellaswag_items
+    preset = PRESETS[recipe.preset]
     changes = {name: v for name, v in vars(recipe).items() if v is not None and hasattr(preset, name)}
     if "tokenizer" in changes:
         changes["tokenizer"] = str(recipe.tokenizer)
     preset = preset.changed(changes).checked()
     every = [] if recipe.hellaswag is None else read_hellaswag(recipe.hellaswag)
-    items = sample_items(every, count, recipe.seed)
-    idle = ("--hellaswag-items has no effect without --hellaswag.",) if count and not items else ()
-    text = open_corpus(corpus, text_column, RunFolder.manifest)
-    return PretrainPlan(text, recipe.preset, preset, recipe.eval_every, items, recipe.seed, idle)
+    items = sample_items(every, recipe.hellaswag_items, recipe.seed)
+    return PretrainPlan(open_corpus(corpus, text_column, RunFolder.manifest), recipe, preset, items)
 
 
 def run_pretrain(plan: PretrainPlan, machine: Machine, out: PathLike, progress: Progress) -> Result:
@@ -39,16 +37,18 @@ def run_pretrain(plan: PretrainPlan, machine: Machine, out: PathLike, progress: 
     run = pretrain_model(plan, machine, folder, progress)
     facts, last = run.facts, run.history.evaluations[-1]
     epochs, gain = run.history.tokens / facts["train_tokens"], facts["unigram_loss"] - last["loss"]
-    warnings = [*plan.corpus.warnings, *plan.warnings]
+    warnings = list(plan.corpus.warnings)
+    if plan.recipe.hellaswag_items and not plan.hellaswag:
+        warnings.append("--hellaswag-items has no effect without --hellaswag.")
     if gain <= 0:
         warnings.append("The model is no better than counting tokens. Raise --tokens, in another --out.")
     if plan.hellaswag and "hellaswag" not in last:
         warnings.append("The run was over already, so HellaSwag was not scored. Use `calibrant hellaswag`.")
     if epochs > _MANY_EPOCHS:
         warnings.append(f"The corpus was repeated {epochs:,.0f} times. Give more text, or lower --tokens.")
-    results = header("pretrain", plan.seed) | {
+    results = header("pretrain", plan.recipe.seed) | {
         "corpus": plan.corpus.name,
-        "preset": plan.name,
+        "preset": plan.recipe.preset,
         "val_loss": last["loss"],
         "unigram_loss": facts["unigram_loss"],
         "runs": [describe_run(run, selected=False)],
