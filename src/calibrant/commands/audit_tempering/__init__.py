@@ -1,5 +1,6 @@
 """`audit tempering`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from calibrant.core.options import Chance, Loading, Option, Out, Reading, Splits
@@ -35,18 +36,12 @@ def audit_tempering(
     Example:
         calibrant audit tempering my-model --train train.csv --val val.csv --out audit
     """
-    from calibrant.commands.audit_tempering import page
     from calibrant.commands.audit_tempering.run import run_tempering
     from calibrant.engine.request import Request
-    from calibrant.engine.results import Result
     from calibrant.engine.running import run_and_save
 
     splits, targets = Splits(train=train, val=val, test=test), Targets(confidence=confidence)
     request = Request(
         model=model, splits=splits, reading=reading, loading=loading, targets=targets, seed=chance.seed
     )
-    return run_and_save(
-        "audit tempering",
-        out,
-        lambda progress: Result(page, run_tempering(request, weights, draws, progress)),
-    )
+    return run_and_save("audit tempering", out, partial(run_tempering, request, weights, draws))

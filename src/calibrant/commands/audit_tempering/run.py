@@ -6,6 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
+from calibrant.commands.audit_tempering import page
 from calibrant.commands.audit_tempering.posterior import evidence_variance, standard_noise
 from calibrant.commands.audit_tempering.subjects import check_network, head_subject, network_subject
 from calibrant.commands.audit_tempering.sweep import LEAST_ROWS, Bench, certify, grid
@@ -15,6 +16,7 @@ from calibrant.core.results import Results, header, strict
 from calibrant.core.settings import check_choice, check_count
 from calibrant.decisions.certify import independent_rows, percent
 from calibrant.engine.request import Request
+from calibrant.engine.results import Result
 from calibrant.engine.setup import Checked, Setup, check, encode
 from calibrant.methods.crossfit import cross_fit
 from calibrant.methods.scaling.temperature import Temperature
@@ -24,7 +26,7 @@ _METRICS = ("error", "nll", "ece")
 
 
 @torch.inference_mode(False)
-def run_tempering(request: Request, weights: str, draws: int, progress: Progress) -> Results:
+def run_tempering(request: Request, weights: str, draws: int, progress: Progress) -> Result:
     start = time.perf_counter()
     check_choice("weights", weights, ("head", "all"))
     check_count("draws", draws)
@@ -90,7 +92,7 @@ def run_tempering(request: Request, weights: str, draws: int, progress: Progress
     }
     end = time.perf_counter()
     results["seconds"] = {"encode": setup.seconds, "fit": end - fit_start, "total": end - start}
-    return strict(results)
+    return Result(page, strict(results))
 
 
 def _certifiable_rows(checked: Checked) -> tuple[torch.Tensor, torch.Tensor]:

@@ -113,13 +113,11 @@ def check_distill(
 def _open_tables(rows: Splits, columns: Columns) -> dict[str, Table]:
     tables = {}
     for name in ("unlabelled", "train", "val", "test"):
-        if (given := getattr(rows, name)) is not None:
-            table = open_rows(given, name, "none", [columns])
-            if not isinstance(table, Table):
-                raise InputError(
-                    f"The {name} split is tensors, but distill reads text. Give a file or texts."
-                )
-            tables[name] = table
+        if (given := getattr(rows, name)) is None:
+            continue
+        if not isinstance(table := open_rows(given, name, "none", [columns]), Table):
+            raise InputError(f"The {name} split is tensors, but distill reads text. Give a file or texts.")
+        tables[name] = table
     return tables
 
 

@@ -1,6 +1,7 @@
 """`fuse`."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from calibrant.core.errors import InputError
@@ -68,14 +69,8 @@ def fuse(
     Example:
         calibrant fuse sentence-transformers/all-MiniLM-L6-v2 --gold gold.csv --cheap crowd.csv --out run
     """
-    from calibrant.commands.fuse import page
     from calibrant.commands.fuse.run import run_fuse
-    from calibrant.engine.results import Comparison
     from calibrant.engine.running import run_and_save
 
-    return run_and_save(
-        "fuse",
-        out,
-        lambda progress: Comparison(page, *run_fuse(model, fusing, reading, loading, chance.seed, progress)),
-        predictor=True,
-    )
+    work = partial(run_fuse, model, fusing, reading, loading, chance.seed)
+    return run_and_save("fuse", out, work, predictor=True)

@@ -9,7 +9,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from calibrant.commands.fuse import Fusing
+from calibrant.commands.fuse import Fusing, page
 from calibrant.commands.fuse.advice import advise
 from calibrant.commands.fuse.findings import SUMMARIES, effect, verdict
 from calibrant.commands.fuse.reading import read_splits
@@ -26,6 +26,7 @@ from calibrant.data.cells import listed
 from calibrant.decisions.drift.rule import Drift
 from calibrant.decisions.policy import Policy
 from calibrant.engine.parts import FOLDS, untrained_rows
+from calibrant.engine.results import Comparison
 from calibrant.methods.fusion.classifier import Classifier, Fused, class_indicators
 from calibrant.methods.fusion.fitting import FUSED, GOLD_ONLY, METHODS, POOLED, Fusion
 from calibrant.methods.fusion.kernel import FusionRows
@@ -63,7 +64,7 @@ class FusedContest:
 @torch.inference_mode(False)
 def run_fuse(
     model: Any, fusing: Fusing, reading: Reading, loading: Loading, seed: int, progress: Progress
-) -> tuple[Results, FusedContest]:
+) -> Comparison:
     start, selected = time.perf_counter(), fusing.select
     check_choice("method", selected, METHODS)
     source, splits, warnings = read_splits(model, fusing, reading, loading)
@@ -137,7 +138,7 @@ def run_fuse(
     results["seconds"] = {"encode": fit_start - start, "fit": now - fit_start, "total": now - start}
     policy = Policy(task, (Drift.of(task, both, seed),))
     predictors = {name: Predictor(Package(source, name, one, None, policy)) for name, one in saved.items()}
-    return strict(results), FusedContest(predictors, scored, shown, predictions)
+    return Comparison(page, strict(results), FusedContest(predictors, scored, shown, predictions))
 
 
 def _features(rows: Encoded) -> Tensor:

@@ -5,25 +5,18 @@ from collections.abc import Sequence
 from calibrant.core.errors import InputError, unknown_name
 from calibrant.methods.registry import BASELINE, Entry
 
-_WHERE = "qa.fitting.AnswerMethod"
-SCORES = {
-    entry.name: entry
-    for entry in (
-        Entry(BASELINE, _WHERE, "logits", "The model's own probability."),
-        Entry("mean-variance", _WHERE, "logits", "A head that predicts the noise in each logit."),
-        Entry("mc-dropout", _WHERE, "logits", "The same answer scored again under dropout.", default=False),
-        Entry("ensemble", _WHERE, "logits", "The same answer scored by other models."),
-        Entry(
-            "composed",
-            _WHERE,
-            "logits",
-            "The mean-variance head over the dropout passes and any members.",
-            default=False,
-        ),
-        Entry("combiner", _WHERE, "logits", "A logistic model of every other signal and the layer states."),
-    )
-}
 WITH_DROPOUT, WITH_MEMBERS = {"mc-dropout", "composed"}, {"ensemble", "composed", "combiner"}
+SCORES = {
+    name: Entry(name, "qa.fitting.AnswerMethod", "logits", summary, default=name not in WITH_DROPOUT)
+    for name, summary in {
+        BASELINE: "The model's own probability.",
+        "mean-variance": "A head that predicts the noise in each logit.",
+        "mc-dropout": "The same answer scored again under dropout.",
+        "ensemble": "The same answer scored by other models.",
+        "composed": "The mean-variance head over the dropout passes and any members.",
+        "combiner": "A logistic model of every other signal and the layer states.",
+    }.items()
+}
 
 
 def chosen_scores(methods: str | Sequence[str] | None, has_members: bool) -> list[Entry]:

@@ -3,7 +3,7 @@
 Each function gives a score on the sample and on each resample of its sequences, so that scores pair up.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -59,11 +59,7 @@ def named_entities(decoder: Decoder, tap: PassHooks, sample: Sample, seed: int) 
     return bootstrap.statistic(ratio(right, mentions), SHARE)
 
 
-SCORES: dict[str, Callable[[Decoder, PassHooks, Sample, int], Statistic]] = {
-    "perplexity": perplexity,
-    "cola": acceptability,
-    "ner": named_entities,
-}
+SCORES = {"perplexity": perplexity, "cola": acceptability, "ner": named_entities}
 
 
 def cross_fit(features: np.ndarray, labels: np.ndarray, folds: np.ndarray) -> np.ndarray:
