@@ -37,6 +37,7 @@ def study_emotions(
     """
     from calibrant.commands.study_emotions import page
     from calibrant.commands.study_emotions import run as study
+    from calibrant.data import public as sets
     from calibrant.engine.progress import progress_bar
     from calibrant.engine.results import Comparison, check_output
     from calibrant.engine.training.finetune import finetune_and_save, read_training_data
@@ -50,26 +51,27 @@ def study_emotions(
     machine = find_machine(loading.device)
     processes, on_cpu = machine.processes, machine.device.type == "cpu"
     processes.on_main(lambda: check_output(out, study.COMMAND, predictor=True))
-    data = processes.gather(study.fetch_study_data)[processes.rank]
+    root, warnings = processes.gather(lambda: sets.fetch([sets.GOEMOTIONS, sets.EMOINT]))[processes.rank]
     place = Path(out).expanduser() / "model"
     training = None
     if model is None:
         settings = study.RECIPES["cpu" if on_cpu else "accelerator"] | {
             name: value for name, value in (("model", backbone), ("epochs", epochs)) if value is not None
         }
-        start, files = settings.pop("model"), data.goemotions
+        start, files = settings.pop("model"), root / sets.GOEMOTIONS.name
         reading = Reading(task="multilabel", labels=files / "emotions.txt")
         recipe = FinetuneRecipe(**settings, head="pooled", seed=chance.seed)
         rows = read_training_data(
             start, files / "train.tsv", files / "dev.tsv", reading, loading, recipe.head
         )
         training = finetune_and_save(rows, recipe, machine, place).results
-    request = study.study_request(place if model is None else model, data, loading, chance.seed, processes)
+    request = study.study_request(place if model is None else model, root, loading, chance.seed, processes)
     if model is not None:
         study.check_emotion_model(request)
     limit = dropout_rows or (study.CPU_DROPOUT_ROWS if on_cpu else None)
     with progress_bar() as progress:
-        result = Comparison(page, *study.run_study(request, data, limit, progress))
+        result = Comparison(page, *study.run_study(request, limit, progress))
+    result.results["warnings"][:0] = warnings
     result.results["study"]["finetune"] = training
     processes.on_main(lambda: result.save(out))
     return result

@@ -1,7 +1,7 @@
 """The page of `study emotions`: the study's table three ways, its two figures, and then the comparison."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,17 +26,12 @@ _SPLITS = (("test", "GoEmotions test", -0.2, SELECTED), ("emoint", "EmoInt (shif
 RANKING = comparison.RANKING
 
 
-@dataclass(frozen=True)
-class Row:
-    name: str
-    entry: Results
-
-    def estimate(self, split: str, key: str) -> Results | None:
-        return self.entry["metrics"].get(split, {}).get(key)
+def estimate(entry: Results, split: str, key: str) -> Results | None:
+    return entry["metrics"].get(split, {}).get(key)
 
 
-def tables(results: Results) -> dict[str, list[Row]]:
-    """The rows under each heading."""
+def tables(results: Results) -> dict[str, Results]:
+    """The entries under each heading."""
     study = results["study"]
     fitted = {name: entry for name, entry in results["methods"].items() if entry["status"] == "ok"}
     groups = {"Our defaults": fitted, "The study's settings, on the same model": study["published_settings"]}
@@ -44,8 +39,7 @@ def tables(results: Results) -> dict[str, list[Row]]:
         names = ("map", "mc-dropout-full", "logits averaged")
         heading = f"{dropout['passes']} passes with dropout, on {dropout['rows']:,} test rows"
         groups[heading] = dict(zip(names, dropout["methods"].values(), strict=True))
-    groups["As published, on the study's model"] = study["published"]
-    return {heading: [Row(*item) for item in entries.items()] for heading, entries in groups.items()}
+    return groups | {"As published, on the study's model": study["published"]}
 
 
 def summary(results: Results) -> RenderableType:
@@ -57,9 +51,9 @@ def summary(results: Results) -> RenderableType:
         grid.add_column("Method", min_width=15)
         for title in ("Acc.", "NLL", "Brier", "ECE-25", "Emo NLL", "Emo ECE", "Time"):
             grid.add_column(title, justify="right", no_wrap=True)
-        for row in rows:
-            values = (number((row.estimate(*column) or {}).get("value")) for column in columns)
-            grid.add_row(row.name, *values, f"{row.entry['relative_time']:.2f}×")
+        for name, entry in rows.items():
+            values = (number((estimate(entry, *column) or {}).get("value")) for column in columns)
+            grid.add_row(name, *values, f"{entry['relative_time']:.2f}×")
         parts += [Text(heading, "bold"), grid, Text()]
     return Group(*parts, terminal.summary(RANKING(results)))
 
@@ -68,18 +62,19 @@ def page(results: Results) -> Page:
     base = comparison.page(results)
     names = dict.fromkeys([*_STUDIED, results["selected"]])
     methods = results["methods"]
-    rows = [Row(name, methods[name]) for name in names if methods[name]["status"] == "ok"]
-    passes = []
+    rows = {name: methods[name] for name in names if methods[name]["status"] == "ok"}
+    on_test, shifted = dict(rows), dict(rows)
     if dropout := results["study"].get("dropout"):
-        passes = [Row(f"mc-dropout-full, {dropout['rows']:,} rows", dropout["methods"]["probabilities"])]
-    shifted = [Row("mc-dropout-full", row.entry) for row in passes if row.estimate("emoint", "nll")]
-    figures = {"study-methods": _methods(rows + passes), "study-shift": _shift(rows + shifted)}
+        entry = on_test[f"mc-dropout-full, {dropout['rows']:,} rows"] = dropout["methods"]["probabilities"]
+        if estimate(entry, "emoint", "nll"):
+            shifted["mc-dropout-full"] = entry
+    figures = {"study-methods": _methods(on_test), "study-shift": _shift(shifted)}
     return replace(
         base,
         template="commands/study_emotions/page.html",
         title="The emotion study",
         figures=figures | dict(base.figures),
-        context={**base.context, "tables": tables(results)},
+        context={**base.context, "tables": tables(results), "estimate": estimate},
     )
 
 
@@ -97,17 +92,17 @@ def _bars(axes: Axes, places: np.ndarray, estimates: Sequence[Results | None], *
             axes.annotate(f"{height:#.3g}", (place, top), (0, 3), textcoords="offset points", **lettering)
 
 
-def _methods(rows: list[Row]) -> Axes:
+def _methods(rows: Results) -> Axes:
     """The study's first figure: grouped bars on a log axis."""
     axes = Figure(figsize=(9.6, 3.9), layout="constrained").add_subplot()
     width, groups = 0.84 / len(rows), np.arange(1 + len(_METRICS))
     colours = (BASELINE, OTHER, *PALETTE[1:5], "#4a5663")
-    for index, row in enumerate(rows):
-        speed = {"value": 1 / row.entry["relative_time"]}
-        estimates = [speed, *(row.estimate("test", key) for key in _METRICS)]
+    for index, (name, entry) in enumerate(rows.items()):
+        speed = {"value": 1 / entry["relative_time"]}
+        estimates = [speed, *(estimate(entry, "test", key) for key in _METRICS)]
         places = groups + (index - (len(rows) - 1) / 2) * width
-        colour = SELECTED if row.name == "stack" else colours[index]
-        _bars(axes, places, estimates, width=0.92 * width, color=colour, label=row.name)
+        colour = SELECTED if name == "stack" else colours[index]
+        _bars(axes, places, estimates, width=0.92 * width, color=colour, label=name)
     axes.set_yscale("log")
     axes.set_ylim(top=3)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -118,15 +113,16 @@ def _methods(rows: list[Row]) -> Axes:
     return axes
 
 
-def _shift(rows: list[Row]) -> Axes:
+def _shift(rows: Results) -> Axes:
     """The study's second figure. EmoInt has no tuned thresholds, so accuracy is at 0.5 on both."""
     panels = Figure(figsize=(9.6, 5.2), layout="constrained").subplots(2, 2).ravel()
     metrics = {"accuracy": "Accuracy at 0.5"} | dict(list(_METRICS.items())[1:])
     for axes, (key, title) in zip(panels, metrics.items(), strict=True):
         for split, name, side, colour in _SPLITS:
-            estimates, label = [row.estimate(split, key) for row in rows], name if axes is panels[0] else None
+            estimates = [estimate(entry, split, key) for entry in rows.values()]
+            label = name if axes is panels[0] else None
             _bars(axes, np.arange(len(rows)) + side, estimates, width=0.38, color=colour, label=label)
-        axes.set_xticks(range(len(rows)), [row.name for row in rows], color=INK, fontsize=8)
+        axes.set_xticks(range(len(rows)), list(rows), color=INK, fontsize=8)
         axes.margins(y=0.3)
         axes.set_title(title, loc="left", fontsize=10)
     legend(panels[0])

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -50,28 +49,16 @@ _SPLITS, _THRESHOLDS = ("test", "emoint"), "frequency"
 _ROWS_A_SHARD = 100
 
 
-@dataclass(frozen=True)
-class StudyData:
-    goemotions: Path
-    emoint: list[Path]
-    warnings: list[str]
-
-
-def fetch_study_data() -> StudyData:
-    root, warnings = public.fetch([public.GOEMOTIONS, public.EMOINT])
-    emoint = [root / public.EMOINT.name / name for name in public.EMOINT.files]
-    return StudyData(root / public.GOEMOTIONS.name, emoint, warnings)
-
-
-def study_request(model: Any, data: StudyData, loading: Loading, seed: int, processes: Processes) -> Request:
-    folder = data.goemotions
+def study_request(model: Any, root: Path, loading: Loading, seed: int, processes: Processes) -> Request:
+    """`root` holds the public sets."""
+    folder = root / public.GOEMOTIONS.name
     return Request(
         model=model,
         splits=Splits(
             train=folder / "train.tsv",
             val=folder / "dev.tsv",
             test=folder / "test.tsv",
-            shift={"emoint": data.emoint},
+            shift={"emoint": [root / public.EMOINT.name / name for name in public.EMOINT.files]},
         ),
         reading=Reading(
             label_map=folder / "ekman_mapping.json", labels=folder / "emotions.txt", task="multilabel"
@@ -95,9 +82,7 @@ def check_emotion_model(request: Request) -> None:
         )
 
 
-def run_study(
-    request: Request, data: StudyData, dropout_rows: int | None, progress: Progress
-) -> tuple[Results, Contest]:
+def run_study(request: Request, dropout_rows: int | None, progress: Progress) -> tuple[Results, Contest]:
     """`dropout_rows` limits the passes through the whole model to so many test rows. None is all of both splits."""
     start = time.perf_counter()
     choices = choose_methods(_METHODS, None, None, has_members=False)
@@ -111,7 +96,7 @@ def run_study(
     for name, fit in (("laplace", published.laplace), ("sghmc", published.sghmc)):
         if name in contest.fitted:
             settings[name] = bench.entry_of(fit, methods["map"]["predict_seconds"])
-    results |= {"command": COMMAND, "warnings": data.warnings + results["warnings"]}
+    results["command"] = COMMAND
     results["study"] = {"published": published.table(), "published_settings": settings}
     try:
         results["study"]["dropout"] = bench.full_dropout(dropout_rows, progress)
