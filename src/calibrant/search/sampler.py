@@ -65,13 +65,12 @@ class CARBSSampler(BaseSampler):
             raise InputError("The sampler has no space. Give it one, or call trial.suggest_float.")
         values: dict[str, Any] = {}
         for name, one in self._space.items():
+            log = one.kind == "log" and one.step in (None, 1)  # Optuna has no logarithmic grid
             if one.step is None:
-                values[name] = trial.suggest_float(name, one.low, one.high, log=one.kind == "log")
+                values[name] = trial.suggest_float(name, one.low, one.high, log=log)
             else:
-                log = one.kind == "log" and one.step == 1  # Optuna has no logarithmic grid
-                values[name] = trial.suggest_int(
-                    name, int(one.low), int(one.high), step=int(one.step), log=log
-                )
+                low, high, step = int(one.low), int(one.high), int(one.step)
+                values[name] = trial.suggest_int(name, low, high, step=step, log=log)
         return values
 
     def infer_relative_search_space(

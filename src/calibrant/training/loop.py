@@ -126,7 +126,7 @@ class _Run:
         module = job.module.to(machine.device)
         self.parameters = {name: p for name, p in module.named_parameters() if p.requires_grad}
         stored = module.state_dict().keys()
-        self.buffers = {name: buffer for name, buffer in module.named_buffers() if name in stored}
+        self.weights = self.parameters | {name: t for name, t in module.named_buffers() if name in stored}
         self.optimiser = self._optimiser()
         self.wrapped: Any = module if machine.processes.count == 1 else _data_parallel(module)
 
@@ -177,7 +177,7 @@ class _Run:
         self._check_finite(scores["loss"])
         self.history.evaluations.append(scores)
         if self.schedule.select and self.history.best is scores:
-            self.best = {name: t.detach().to("cpu", copy=True) for name, t in self._weights().items()}
+            self.best = {name: t.detach().to("cpu", copy=True) for name, t in self.weights.items()}
 
     def _check_finite(self, value: float) -> None:
         if not math.isfinite(value):
@@ -186,21 +186,17 @@ class _Run:
                 f"Start again in another --out with a --learning-rate below {self.schedule.learning_rate:g}."
             )
 
-    def _weights(self) -> dict[str, Tensor]:
-        return {**self.parameters, **self.buffers}
-
     @torch.no_grad()
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        own = self._weights()
-        if {name: t.shape for name, t in own.items()} != {name: t.shape for name, t in weights.items()}:
+        if {name: t.shape for name, t in self.weights.items()} != {n: t.shape for n, t in weights.items()}:
             raise InputError(
                 "The checkpoint's weights do not fit the model. Delete it to train from the start."
             )
-        for name, tensor in own.items():
+        for name, tensor in self.weights.items():
             tensor.copy_(weights[name])
 
     def tensors(self) -> dict[str, Tensor]:
-        tensors = {f"weights/{name}": tensor for name, tensor in self._weights().items()}
+        tensors = {f"weights/{name}": tensor for name, tensor in self.weights.items()}
         tensors |= {f"best/{name}": tensor for name, tensor in self.best.items()}
         for name, parameter in self.parameters.items():
             moments = self.optimiser.state.get(parameter, {})

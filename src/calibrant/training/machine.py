@@ -1,6 +1,5 @@
 """Where a run computes, and in what precision."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +14,6 @@ from calibrant.models.running.batching import ACCELERATOR_TOKENS, CPU_TOKENS, To
 from calibrant.models.running.processes import Processes, launched
 
 _PRECISIONS = ("auto", "float32", "bf16")
-_CPU_MICRO_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -27,10 +25,6 @@ class Machine:
     def autocast(self) -> AbstractContextManager[Any]:
         """Weights and the optimiser stay in float32. bf16 has its range, so the loss needs no scaling."""
         return torch.autocast(self.device.type, torch.bfloat16) if self.precision == "bf16" else nullcontext()
-
-    def micro_batch(self, batch_size: int) -> int:
-        """The default, in rows. On a CPU it ignores the number of processes, so that the result does too."""
-        return _CPU_MICRO_BATCH if self.device.type == "cpu" else math.ceil(batch_size / self.processes.count)
 
     def share_of(self, rows: TokenRows) -> list[list[int]]:
         """The batches that this process runs, in a pass without gradients."""

@@ -17,6 +17,7 @@ from calibrant.training.seeds import generator
 
 _SORTED_TOGETHER = 50  # micro-batches: more would save little padding, and keep the same rows together
 WARMUP_SHARE = 0.06
+_CPU_MICRO_BATCH = 16  # It ignores the number of processes, so that the result does too.
 
 
 @dataclass
@@ -33,7 +34,8 @@ class Order:
     @staticmethod
     def of(rows: np.ndarray, tokens: TokenRows, recipe: HeadRecipe, machine: Machine, seed: int) -> "Order":
         lengths = np.array([len(ids) for ids in tokens.columns["input_ids"]])
-        micro_batch = recipe.micro_batch or machine.micro_batch(recipe.batch_size)
+        share = math.ceil(recipe.batch_size / machine.processes.count)
+        micro_batch = recipe.micro_batch or (_CPU_MICRO_BATCH if machine.device.type == "cpu" else share)
         return Order(rows, lengths, recipe.batch_size, micro_batch, seed)
 
     @property

@@ -10,15 +10,7 @@ from calibrant.core.likelihood import Bernoulli
 from calibrant.core.method import Fit, Method, Problem, Tuner, without
 from calibrant.core.ridge import fit_ridge, softened
 from calibrant.methods.qa.registry import WITH_DROPOUT, WITH_MEMBERS
-from calibrant.methods.qa.score import (
-    OWN,
-    AnswerScore,
-    Signals,
-    fixed_signals,
-    head_signals,
-    layer_states,
-    source_of,
-)
+from calibrant.methods.qa.score import OWN, AnswerScore, Signals, fixed_signals, head_signals, layer_states
 from calibrant.methods.qa.variance import VarianceHead, fit_variance_head
 from calibrant.metrics import aurc
 from calibrant.models.qa.evidence import Answer, Answered
@@ -97,7 +89,7 @@ class Validation:
         if name == "combiner":
             weights, state_weights, bias = self._combine(torch.stack(list(signals.values()), 1), folds)
         else:  # One statistic, and one way to reduce it over the steps: the best on these folds.
-            own = [signal for signal in signals if source_of(signal) == name]
+            own = [signal for signal in signals if signal.startswith(f"{name}/")]
             best = min(own, key=lambda signal: aurc(signals[signal], ~right))
             signals = {best: signals[best]}
             weights, bias = _fit_right(signals[best][:, None], right, _LINK_PENALTY)

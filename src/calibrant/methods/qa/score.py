@@ -104,10 +104,6 @@ def layer_states(answers: Sequence[Answer]) -> Tensor:
     return torch.stack([depths.mean(0).flatten() for depths in normalised])
 
 
-def source_of(signal: str) -> str:
-    return signal.partition("/")[0]
-
-
 def _ensemble(answers: Sequence[Answer]) -> Tensor:
     """(models, steps, choices) log probabilities, the main model's first."""
     return torch.cat([torch.stack([answer.plain.log_probs[0], *answer.members]) for answer in answers], 1)
