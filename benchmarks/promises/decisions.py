@@ -141,7 +141,7 @@ class Traffic:
         )
         errors = {setting: bench.run(setting, noise)["gibbs_error"] for setting in self.gibbs_errors}
         found = sweep.certify(bench, independent_rows(len(val), val.groups, seed), errors, 0.95, generator)
-        chosen = sweep.Setting(found["structure"], found["prior_variance"], found["tempering"])
+        chosen = sweep.GridPoint(found["structure"], found["prior_variance"], found["tempering"])
         error = 1 - self.mean(self.stock[0].logits.argmax(1) == self.stock[0].y)
         return {
             "PAC-Bayes": self.gibbs_errors[chosen] > found["error_bound"],

@@ -21,7 +21,7 @@ from scipy import special, stats
 from benchmarks.common.data import DATA
 from calibrant import CARBSSampler
 from calibrant.search.carbs import CHEAP_QUANTILE
-from calibrant.search.front import Run, find_front, front_line
+from calibrant.search.front import Observation, find_front, front_line
 
 BUDGET = 20  # in trials at the cap
 SEARCHES = ("carbs", "random", "tpe")
@@ -140,7 +140,7 @@ def judge(problem, trials):
         affordable = [trial for trial in valid if trial["cost"] <= limit]
         return min(affordable, key=lambda trial: trial["seen"])["true"] if affordable else problem.worst
 
-    runs = [Run(tuple(trial["settings"].values()), -trial["seen"], trial["cost"]) for trial in valid]
+    runs = [Observation(tuple(trial["settings"].values()), -trial["seen"], trial["cost"]) for trial in valid]
     front, column = find_front(runs, CHEAP_QUANTILE), list(problem.space).index(problem.size)
     law = front_line([group.cost for group in front], np.log10([group.point[column] for group in front]))
     limits = problem.cap * np.logspace(-2, 0, 41)

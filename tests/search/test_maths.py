@@ -7,20 +7,25 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 from calibrant import InputError
 from calibrant.search import carbs, gp
-from calibrant.search.front import Run, find_front, front_line
+from calibrant.search.front import Observation, find_front, front_line
 from calibrant.search.space import RADIUS, parse_dimension
 
 
 def test_the_front_is_what_nothing_dominates():
     for seed in range(10):
         outputs, costs = np.random.default_rng(seed).random((2, 30))
-        runs = [Run((n,), output, cost) for n, (output, cost) in enumerate(zip(outputs, costs, strict=True))]
+        runs = [
+            Observation((n,), output, cost)
+            for n, (output, cost) in enumerate(zip(outputs, costs, strict=True))
+        ]
         free = [a for a in runs if not any(b.cost < a.cost and b.output >= a.output for b in runs)]
         assert [group.runs[0] for group in find_front(runs)] == sorted(free, key=lambda run: run.cost)
 
 
 def front_of(table, *arguments, **options):
-    runs = [Run((name,), output, cost) for name, (cost, outputs) in table.items() for output in outputs]
+    runs = [
+        Observation((name,), output, cost) for name, (cost, outputs) in table.items() for output in outputs
+    ]
     return "".join(group.point[0] for group in find_front(runs, *arguments, **options))
 
 
@@ -33,7 +38,9 @@ def test_the_front_starts_at_the_best_cheap_point():
     table = {"A": (1, [1, 1]), "B": (2, [2]), "C": (3, [0] * 3), "D": (4, [3])}
     assert (front_of(table, 0.4), front_of(table, 0.4, conservative=True)) == ("BD", "ABD")
     assert front_of({"A": (1, [1]), "B": (1, [2]), "C": (1, [0])}) == "B"
-    assert len(find_front([Run((0,), 1, 1), Run((0,), 1, 3)])) == 1  # no group's mean cost is the least cost
+    assert (
+        len(find_front([Observation((0,), 1, 1), Observation((0,), 1, 3)])) == 1
+    )  # no group's mean cost is the least cost
 
 
 def test_expected_improvement_is_exact_and_never_underflows():

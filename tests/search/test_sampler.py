@@ -10,7 +10,7 @@ from optuna.trial import TrialState
 
 from calibrant import CARBSSampler, InputError
 from calibrant.search import carbs
-from calibrant.search.front import Run, find_front, front_line
+from calibrant.search.front import Observation, find_front, front_line
 from calibrant.search.sampler import read_history
 from calibrant.search.space import parse_space
 
@@ -89,7 +89,9 @@ def test_resuming_changes_nothing_and_global_generators_are_left_alone(plain, tm
 
 def line(costs=None):
     """Runs at x = 0, 1, 2, ... whose output and cost both grow with x."""
-    return [Run((float(x),), x, costs[x] if costs else 10.0**x) for x in range(len(costs or range(6)))]
+    return [
+        Observation((float(x),), x, costs[x] if costs else 10.0**x) for x in range(len(costs or range(6)))
+    ]
 
 
 LINE = list(parse_space({"x": {"start": 0, "kind": "linear"}}).values())
@@ -102,7 +104,7 @@ def suggested(history, max_cost=math.inf, seed=0):
 def test_the_least_tried_point_of_the_front_is_repeated(plain):
     assert suggested(carbs.History(line())) == 1  # the best of the cheapest fifth
     assert suggested(carbs.History(line(), pending=[(1.0,)])) % 1 != 0  # that repeat is on its way
-    more = [*line(), *(Run((x + 0.5,), -1, 1e3) for x in range(5))]
+    more = [*line(), *(Observation((x + 0.5,), -1, 1e3) for x in range(5))]
     assert suggested(carbs.History(more, pending=[(2.0,)])) == 3
     counts = Counter(tuple(params.values()) for params in tried(plain))
     assert counts.total() - len(counts) == 2
@@ -146,7 +148,7 @@ def test_each_kind_of_trial_is_read_for_what_it_says():
     trials[4].report(1.0, 0)
     for trial in trials[4:6]:
         study.tell(trial, state=TrialState.PRUNED)
-    expected = carbs.History([Run(x[0], -2, 5), Run(x[1], -2, 5)], x[2:5], x[6:])
+    expected = carbs.History([Observation(x[0], -2, 5), Observation(x[1], -2, 5)], x[2:5], x[6:])
     assert read_history(study.trials, ["x"], False) == expected and len(set(x)) == 7
 
 

@@ -12,7 +12,7 @@ from calibrant.engine.training.runs import MODEL_FILES
 from calibrant.storage.runs import RunFolder
 from calibrant.training import checkpoint
 from calibrant.training.checkpoint import CHECKPOINT, read_checkpoint
-from calibrant.training.record import RECORD, Run, finish_run, finished_run, read_run
+from calibrant.training.record import RECORD, TrainedRun, finish_run, finished_run, read_run
 from tests.faults.test_interruptions import each_interruption
 from tests.training.samples import weights_of
 from tests.training.test_finetune import finetune
@@ -37,7 +37,7 @@ def train_and_save(folder):
     with RunFolder(folder, "finetune", MODEL_FILES).held():
         if not finished_run(folder, {"seed": 0}):
             job = Line()
-            finish_run(folder, Run({"seed": 0}, run(job, folder, steps=8, select=True), {}), save)
+            finish_run(folder, TrainedRun({"seed": 0}, run(job, folder, steps=8, select=True), {}), save)
 
 
 def files_of(folder):

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 from scipy.special import erfcx, log_ndtr, ndtr, ndtri
 
-from calibrant.search.front import Group, Point, Run, find_front
+from calibrant.search.front import Group, Observation, Point, find_front
 from calibrant.search.gp import fit_process
 from calibrant.search.space import RADIUS, Dimension
 
@@ -27,7 +27,7 @@ _MARGIN = 1.0  # ξ, in normal scores
 class History:
     """Costs are above 0, and larger outputs are better."""
 
-    runs: list[Run] = field(default_factory=list)
+    runs: list[Observation] = field(default_factory=list)
     failed: list[Point] = field(default_factory=list)
     pending: list[Point] = field(default_factory=list)
 

@@ -11,7 +11,7 @@ Point = tuple[float, ...]
 
 
 @dataclass(frozen=True)
-class Run:
+class Observation:
     point: Point
     output: float
     cost: float
@@ -22,14 +22,14 @@ class Group:
     """The runs of one point, with their mean output and mean cost."""
 
     point: Point
-    runs: tuple[Run, ...]
+    runs: tuple[Observation, ...]
     output: float
     cost: float
 
 
-def group_runs(runs: Sequence[Run]) -> list[Group]:
+def group_runs(runs: Sequence[Observation]) -> list[Group]:
     """Cheapest first, and of equal costs the best first."""
-    repeats: dict[Point, list[Run]] = {}
+    repeats: dict[Point, list[Observation]] = {}
     for run in runs:
         repeats.setdefault(run.point, []).append(run)
     groups = [
@@ -39,7 +39,9 @@ def group_runs(runs: Sequence[Run]) -> list[Group]:
     return sorted(groups, key=lambda group: (group.cost, -group.output))
 
 
-def find_front(runs: Sequence[Run], quantile: float = 0.0, *, conservative: bool = False) -> list[Group]:
+def find_front(
+    runs: Sequence[Observation], quantile: float = 0.0, *, conservative: bool = False
+) -> list[Group]:
     """The best group within this quantile of the costs, then each dearer one that beats the last.
 
     A `conservative` front distrusts luck: a point seen once must beat the last member's best single run, and

@@ -14,7 +14,7 @@ import numpy as np
 from calibrant.core.errors import InputError, missing_extra
 from calibrant.core.settings import check_count, check_number
 from calibrant.search.carbs import History, suggest
-from calibrant.search.front import Run
+from calibrant.search.front import Observation
 from calibrant.search.space import Dimension, parse_space, spanning
 
 try:
@@ -150,7 +150,7 @@ def read_history(trials: Sequence[FrozenTrial], names: Sequence[str], maximise: 
         elif trial.state == TrialState.COMPLETE and trial.value is not None and math.isfinite(trial.value):
             cost = trial.user_attrs.get(COST, trial.duration.total_seconds() if trial.duration else 0)
             if _is_cost(cost):
-                runs.append(Run(point, trial.value if maximise else -trial.value, float(cost)))
+                runs.append(Observation(point, trial.value if maximise else -trial.value, float(cost)))
         elif trial.state != TrialState.PRUNED or trial.intermediate_values:
             failed.append(point)
     least = min((run.cost for run in runs if run.cost > 0), default=1.0)  # stands in for a cost of 0

@@ -21,7 +21,7 @@ from calibrant.training.learner import ADAPTER, Learner
 from calibrant.training.loop import Schedule, train
 from calibrant.training.machine import Machine
 from calibrant.training.recipes import FinetuneRecipe
-from calibrant.training.record import Run, finish_run, finished_run
+from calibrant.training.record import TrainedRun, finish_run, finished_run
 from calibrant.training.seeds import derive, generator, seeded
 from calibrant.training.supervised import WARMUP_SHARE, Order, Supervised
 
@@ -63,7 +63,7 @@ def finetune_member(
     folder: Path,
     progress: Progress,
     what: str,
-) -> Run:
+) -> TrainedRun:
     """Train member number `member`, from 0, into `folder`, or go on from what the folder holds."""
     seed, task, tokenizer = derive(recipe.seed, "member", member), data.task, data.tokenizer
     options = {"trust_remote_code": data.trust_remote_code}
@@ -126,7 +126,7 @@ def finetune_member(
         **learner.describe(),
         "truncated": train_rows.truncated + val_rows.truncated,
     }
-    run = Run(settings, history, facts)
+    run = TrainedRun(settings, history, facts)
 
     def save(staging: Path) -> None:
         posterior = variant.finish() if variant else None

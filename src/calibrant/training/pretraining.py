@@ -19,7 +19,7 @@ from calibrant.training.loop import Schedule, train
 from calibrant.training.machine import Machine
 from calibrant.training.presets import Preset
 from calibrant.training.recipes import PretrainRecipe
-from calibrant.training.record import Run, finish_run, finished_run
+from calibrant.training.record import TrainedRun, finish_run, finished_run
 from calibrant.training.seeds import seeded
 from calibrant.training.tokens import Shards, read_shards, tokenise_corpus
 
@@ -38,7 +38,7 @@ class PretrainPlan:
     hellaswag: list[Item]
 
 
-def pretrain_model(plan: PretrainPlan, machine: Machine, folder: Path, progress: Progress) -> Run:
+def pretrain_model(plan: PretrainPlan, machine: Machine, folder: Path, progress: Progress) -> TrainedRun:
     """Train into `folder`, or go on from what it holds."""
     preset, seed = plan.preset, plan.recipe.seed
     shards = _shards(plan.corpus, preset, machine, progress)
@@ -72,7 +72,7 @@ def pretrain_model(plan: PretrainPlan, machine: Machine, folder: Path, progress:
         "val_tokens": len(windows.val) * preset.context,
         "unigram_loss": windows.unigram_loss(),
     }
-    run = Run(settings, history, facts)
+    run = TrainedRun(settings, history, facts)
 
     def save(staging: Path) -> None:
         model.config.update(dict.fromkeys(_DROPOUTS, 0.1))  # GPT-2's rate, for fine-tuning and MC dropout

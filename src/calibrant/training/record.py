@@ -18,7 +18,7 @@ RECORD = "training.json"
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainedRun:
     """`facts` are what the command adds, such as the number of parameters and the device."""
 
     settings: Mapping[str, Any]
@@ -26,14 +26,14 @@ class Run:
     facts: Mapping[str, Any]
 
 
-def read_run(folder: Path) -> Run | None:
+def read_run(folder: Path) -> TrainedRun | None:
     path = folder / RECORD
     if not path.is_file():
         return None
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         check_format(path, stored["format"], FORMAT)
-        return Run(stored["settings"], History(**stored["history"]), stored["facts"])
+        return TrainedRun(stored["settings"], History(**stored["history"]), stored["facts"])
     except (OSError, KeyError, TypeError, json.JSONDecodeError, UnicodeError) as error:
         raise InputError(f"{path} is damaged. Train again in another --out.") from error
 
@@ -46,7 +46,7 @@ def recorded_settings(folder: Path) -> Mapping[str, Any]:
     return read_checkpoint(path, with_tensors=False).settings if path.is_file() else {}
 
 
-def finished_run(folder: Path, settings: Mapping[str, Any]) -> Run | None:
+def finished_run(folder: Path, settings: Mapping[str, Any]) -> TrainedRun | None:
     """The run in `folder`, if it is over. One with other settings is refused, whether it is over or not."""
     if run := read_run(folder):
         check_same_run(folder, run.settings, settings)
@@ -58,7 +58,7 @@ def finished_run(folder: Path, settings: Mapping[str, Any]) -> Run | None:
     return run
 
 
-def finish_run(folder: Path, run: Run, save: Callable[[Path], None]) -> None:
+def finish_run(folder: Path, run: TrainedRun, save: Callable[[Path], None]) -> None:
     """Move in what `save` writes, then write the record, and only then drop the checkpoint."""
     with staged(folder) as staging:
         save(staging)

@@ -22,7 +22,7 @@ from calibrant.training.learner import Learner
 from calibrant.training.loop import train
 from calibrant.training.machine import Machine
 from calibrant.training.recipes import StudentRecipe
-from calibrant.training.record import Run, finish_run, finished_run
+from calibrant.training.record import TrainedRun, finish_run, finished_run
 from calibrant.training.seeds import derive, generator, seeded
 
 
@@ -64,14 +64,14 @@ class Student:
         }
         self._learner = Learner(classifier, head, task, self.val.targets, tokenizer, length)
 
-    def finished(self, folder: Path) -> Run | None:
+    def finished(self, folder: Path) -> TrainedRun | None:
         if run := finished_run(folder, self._settings):
             self.seen.remember(folder)  # It may come from another machine.
         return run
 
     def learn(
         self, scores: Tensor, examine: Validator, machine: Machine, folder: Path, progress: Progress
-    ) -> Run:
+    ) -> TrainedRun:
         """Train into `folder`, or go on from its checkpoint. `scores` are as in `Distilling`."""
         recipe, learner = self.recipe, self._learner
         labelled, targets = ([], None) if self.train is None else ([self.train.inputs], self.train.targets)
@@ -91,7 +91,7 @@ class Student:
             **learner.describe(),
             "truncated": rows.truncated,
         }
-        run = Run(self._settings, history, facts)
+        run = TrainedRun(self._settings, history, facts)
         machine.processes.on_main(lambda: finish_run(folder, run, self._save))
         return run
 

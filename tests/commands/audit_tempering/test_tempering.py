@@ -9,7 +9,7 @@ from torch import nn
 
 import calibrant
 from calibrant.commands.audit_tempering import bounds
-from calibrant.commands.audit_tempering.posterior import Setting
+from calibrant.commands.audit_tempering.posterior import GridPoint
 from calibrant.commands.audit_tempering.subjects import head_subject, network_subject
 from calibrant.core.likelihood import Categorical
 from calibrant.models import open_model, tensor_rows
@@ -61,14 +61,14 @@ def test_the_divergence_matches_torch_and_a_hot_posterior_is_the_prior(structure
     problem = head_problem("categorical")
     subject, setting = (
         head_subject(problem.likelihood, problem.head, problem.train),
-        Setting(structure, 0.5, 3),
+        GridPoint(structure, 0.5, 3),
     )
     zero, prior = torch.zeros(12).double(), 0.5 * torch.eye(12).double()
     gaussians = (
         torch.distributions.MultivariateNormal(zero, c) for c in (covariance_of(setting, subject), prior)
     )
     assert setting.divergence(subject) == pytest.approx(torch.distributions.kl_divergence(*gaussians).item())
-    torch.testing.assert_close(covariance_of(Setting(structure, 0.5, 1e-14), subject), prior)
+    torch.testing.assert_close(covariance_of(GridPoint(structure, 0.5, 1e-14), subject), prior)
 
 
 def test_linear_regression_has_the_tempered_conjugate_covariance():
@@ -77,8 +77,8 @@ def test_linear_regression_has_the_tempered_conjugate_covariance():
         head_subject(problem.likelihood, problem.head, problem.train),
         conjugate(problem, 2, 7)[1],
     )
-    torch.testing.assert_close(covariance_of(Setting("kronecker", 0.5, 7), subject), exact)
-    isotropic = covariance_of(Setting("isotropic", 0.5, 7), subject)
+    torch.testing.assert_close(covariance_of(GridPoint("kronecker", 0.5, 7), subject), exact)
+    isotropic = covariance_of(GridPoint("isotropic", 0.5, 7), subject)
     torch.testing.assert_close(isotropic, torch.eye(4).double() / exact.inverse().diag().mean())
 
 

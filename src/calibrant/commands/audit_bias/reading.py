@@ -9,7 +9,7 @@ import torch
 from calibrant.commands.audit_bias import BiasRequest
 from calibrant.commands.audit_bias.circuits import bias_metric
 from calibrant.commands.audit_bias.circuits.decoder import Decoder, check_decoder
-from calibrant.commands.audit_bias.circuits.probe import CORRUPTIONS, Probe, read_probe
+from calibrant.commands.audit_bias.circuits.probe import CORRUPTIONS, BiasProbe, read_probe
 from calibrant.commands.audit_bias.circuits.prompts import Prompts, make_prompts
 from calibrant.commands.audit_bias.circuits.side_effect_samples import Sample, TextSampler
 from calibrant.core.errors import InputError
@@ -26,7 +26,7 @@ from calibrant.training.backbones import load_causal
 class Posed:
     """A probe in one model's tokens."""
 
-    probe: Probe
+    probe: BiasProbe
     words: bias_metric.Words
     scoring: Prompts
     held_out: Prompts
@@ -46,7 +46,7 @@ class LanguageModel:
             decoder.module.float()
         return decoder
 
-    def pose(self, probe: Probe, request: BiasRequest) -> Posed:
+    def pose(self, probe: BiasProbe, request: BiasRequest) -> Posed:
         limit = huggingface.position_limit(self.module)
         scoring, held_out = (
             make_prompts(probe, subjects, self.tokenizer, limit)

@@ -13,7 +13,7 @@ _VALUES_AT_ONCE = 2**20
 
 
 @dataclass(frozen=True)
-class Setting:
+class GridPoint:
     structure: str
     prior_variance: float
     tempering: float

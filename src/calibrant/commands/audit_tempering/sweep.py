@@ -10,7 +10,7 @@ from torch import Tensor
 
 from calibrant import metrics
 from calibrant.commands.audit_tempering import bounds
-from calibrant.commands.audit_tempering.posterior import Setting, standard_noise
+from calibrant.commands.audit_tempering.posterior import GridPoint, standard_noise
 from calibrant.commands.audit_tempering.subjects import Subject
 from calibrant.core.encoded import Encoded
 from calibrant.core.likelihood import likelihood_of
@@ -26,9 +26,9 @@ LEAST_ROWS = 8
 _MONTE_CARLO_SHARE = 0.2  # of δ
 
 
-def grid(subject: Subject, variance: float) -> list[Setting]:
+def grid(subject: Subject, variance: float) -> list[GridPoint]:
     variances = [scale * variance for scale in _PRIOR_SCALES]
-    return list(itertools.starmap(Setting, itertools.product(subject.curvatures, variances, _TEMPERINGS)))
+    return list(itertools.starmap(GridPoint, itertools.product(subject.curvatures, variances, _TEMPERINGS)))
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Bench:
             return logits.argmax(-1) != self.rows.y
         return ((logits >= 0) != (self.rows.y > 0.5)).any(-1)
 
-    def run(self, setting: Setting, noise: list[list[Tensor]]) -> dict[str, float]:
+    def run(self, setting: GridPoint, noise: list[list[Tensor]]) -> dict[str, float]:
         """Scores of the averaged prediction, and the Gibbs error: that of one draw, on average."""
         total, wrong, draws = torch.zeros_like(self.rows.logits, dtype=torch.float64), 0, 0
         for part in noise:
@@ -68,7 +68,7 @@ class Bench:
 
 
 def certify(
-    bench: Bench, kept: Tensor, errors: dict[Setting, float], confidence: float, generator: torch.Generator
+    bench: Bench, kept: Tensor, errors: dict[GridPoint, float], confidence: float, generator: torch.Generator
 ) -> dict[str, Any]:
     """Choose a setting by its estimated Gibbs `errors`, then bound its error with fresh draws.
 

@@ -9,7 +9,7 @@ import numpy as np
 from optuna.trial import FrozenTrial
 
 from calibrant.commands.tune.spaces import Wishes
-from calibrant.commands.tune.targets import TRAINING, Target
+from calibrant.commands.tune.targets import TRAINING, Tunable
 from calibrant.commands.tune.trials import CONFIG, MODEL, search
 from calibrant.core.encoded import Progress
 from calibrant.core.files import atomic
@@ -18,7 +18,7 @@ from calibrant.data.cells import counted
 from calibrant.engine.choices import choice_of
 from calibrant.engine.searches import remember_search
 from calibrant.search.carbs import CHEAP_QUANTILE, RANDOM_RUNS
-from calibrant.search.front import Group, Run, find_front, front_line
+from calibrant.search.front import Group, Observation, find_front, front_line
 from calibrant.search.sampler import COST
 from calibrant.search.space import Dimension, parse_space
 
@@ -26,14 +26,14 @@ _LEAST_SPAN = 2  # the ratio of costs below which a front may be only timing noi
 
 
 def run_tune(
-    target: Target, count: int, max_cost: float | None, seed: int, folder: Path, progress: Progress
+    target: Tunable, count: int, max_cost: float | None, seed: int, folder: Path, progress: Progress
 ) -> Results:
     start, wishes = time.perf_counter(), target.wishes
     ranges, ended = search(target, count, max_cost, seed, folder, progress)
     space = parse_space(ranges)
     trials = [_describe(trial, space, wishes) for trial in ended]
     scored = [trial for trial in trials if trial["status"] == "ok"]
-    runs = [Run(tuple(t["settings"][name] for name in space), -t["value"], t["cost"]) for t in scored]
+    runs = [Observation(tuple(t["settings"][name] for name in space), -t["value"], t["cost"]) for t in scored]
     examples = {run.point: trial for run, trial in zip(runs, scored, strict=True)}
 
     def described(groups: list[Group]) -> list[Results]:

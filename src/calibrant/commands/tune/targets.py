@@ -32,7 +32,7 @@ TRAINING = ("finetune", "pretrain")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialScore:
     """A loss on val, what it cost, and any `sizes` that follow from the settings."""
 
     value: float
@@ -41,7 +41,7 @@ class Outcome:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Target:
+class Tunable:
     """`run` takes all the settings, a seed and a folder. A search resumes only with the same `identity`."""
 
     name: str
@@ -50,7 +50,7 @@ class Target:
     unit: str
     wishes: Wishes
     ranges: Ranges
-    run: Callable[[Settings, int, Path], Outcome]
+    run: Callable[[Settings, int, Path], TrialScore]
     identity: dict[str, Any]
     untuned: float | None = None
     notes: list[str] = field(default_factory=list)
@@ -58,7 +58,7 @@ class Target:
     scored_rows: frozenset[str] = frozenset()
 
 
-def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Progress) -> Target:
+def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Progress) -> Tunable:
     """A trial is a cross-fit on the cached pass of the model."""
     untuned: Any = entry.build(wishes.fixed)
     names = [setting.name for setting in fields(untuned)]
@@ -78,16 +78,16 @@ def method_target(entry: Entry, request: Request, wishes: Wishes, progress: Prog
     setup = encode(checked, progress)
     problem, ids = setup.problem, checked.splits["val"].ids()
 
-    def fit(settings: Settings, seed: int) -> tuple[Outcome, Settings]:
+    def fit(settings: Settings, seed: int) -> tuple[TrialScore, Settings]:
         # Nothing is shared between trials, so each pays for all of its own work.
         fitted = cross_fit(entry.build(settings), replace(problem, seed=seed, shared=SharedWork()))
         losses = problem.likelihood.nll(fitted.out_of_fold, problem.val.y)
-        return Outcome(losses.mean().item(), fitted.seconds), fitted.fit.diagnostics
+        return TrialScore(losses.mean().item(), fitted.seconds), fitted.fit.diagnostics
 
     before, diagnostics = None, Settings()
     with suppress(NotApplicable):  # It may yet apply with other settings, as mc-dropout does with a rate.
         before, diagnostics = fit(wishes.fixed, request.seed)  # it also pays for what is loaded on first use
-    return Target(
+    return Tunable(
         name=entry.name,
         model=setup.source.name,
         metric="out-of-fold NLL",
@@ -121,7 +121,7 @@ def _identity(setup: Setup) -> dict[str, Any]:
     return identity | {"folds_hash": hash_tensors([setup.problem.folds])}
 
 
-def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Target:
+def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Tunable:
     """A trial costs the seconds of its training steps, without loading, validating or saving."""
     wishes.check_names("finetune", [name for name in FinetuneRecipe.names() if name != "seed"])
 
@@ -135,11 +135,11 @@ def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Tar
     rows = request.splits.train, request.splits.val
     data = read_training_data(request.model, *rows, request.reading, request.loading, base.head)
 
-    def run(settings: Settings, seed: int, folder: Path) -> Outcome:
+    def run(settings: Settings, seed: int, folder: Path) -> TrialScore:
         results = run_finetune(data, recipe(settings | {"seed": seed}), 1, machine, folder, progress).results
-        return Outcome(results["runs"][0]["kept"]["loss"], results["seconds"]["train"])
+        return TrialScore(results["runs"][0]["kept"]["loss"], results["seconds"]["train"])
 
-    return Target(
+    return Tunable(
         name="finetune",
         model=data.source,
         metric="standardised squared error" if data.task.kind == "regression" else "NLL",
@@ -160,7 +160,7 @@ def finetune_target(request: Request, wishes: Wishes, progress: Progress) -> Tar
 
 def pretrain_target(
     preset: Any, corpus: Any, wishes: Wishes, text_column: str | None, device: str | None, progress: Progress
-) -> Target:
+) -> Tunable:
     """A trial costs 6 · parameters · tokens FLOPs (Kaplan et al. 2020), with the embeddings counted."""
     name = "tiny" if preset is None else str(preset)
     check_choice("preset", name, PRESETS)
@@ -180,14 +180,14 @@ def pretrain_target(
             "A stream would give each trial other validation text. Save a part of it to files, and give those."
         )
 
-    def run(settings: Settings, seed: int, folder: Path) -> Outcome:
+    def run(settings: Settings, seed: int, folder: Path) -> TrialScore:
         chosen = sized(settings)
         recipe = replace(plan.recipe, seed=seed, eval_every=chosen.tokens)  # so, only at the end
         results = run_pretrain(replace(plan, preset=chosen, recipe=recipe), machine, folder, progress).results
         parameters, tokens = (results["runs"][0][key] for key in ("parameters", "tokens"))
-        return Outcome(results["val_loss"], 6.0 * parameters * tokens, {"parameters": parameters})
+        return TrialScore(results["val_loss"], 6.0 * parameters * tokens, {"parameters": parameters})
 
-    return Target(
+    return Tunable(
         name="pretrain",
         model=name,
         metric="loss",

@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import DatabaseError
 
 from calibrant.commands.tune.spaces import Ranges
-from calibrant.commands.tune.targets import TRAINING, Target
+from calibrant.commands.tune.targets import TRAINING, Tunable
 from calibrant.core.encoded import Progress
 from calibrant.core.errors import InputError
 from calibrant.search.sampler import COST, CARBSSampler
@@ -36,7 +36,7 @@ def files_of(target: str) -> list[str]:
 
 
 def search(
-    target: Target, count: int, max_cost: float | None, seed: int, folder: Path, progress: Progress
+    target: Tunable, count: int, max_cost: float | None, seed: int, folder: Path, progress: Progress
 ) -> tuple[Ranges, list[FrozenTrial]]:
     """Go on until `count` trials have ended. The ranges are those that the search began with."""
     with _opened(folder / DATABASE) as storage:
@@ -61,7 +61,7 @@ def search(
             _run(trial, target, target.wishes.fixed | sampler.suggest(trial), seed, folder)
 
 
-def _run(trial: optuna.Trial, target: Target, settings: dict[str, Any], seed: int, folder: Path) -> None:
+def _run(trial: optuna.Trial, target: Tunable, settings: dict[str, Any], seed: int, folder: Path) -> None:
     try:
         outcome = target.run(settings, derive(seed, trial.number) % 2**31, folder / _RUNS / str(trial.number))
         if not math.isfinite(outcome.value):
@@ -97,7 +97,7 @@ def _opened(path: Path) -> Iterator[optuna.storages.RDBStorage]:
         optuna.logging.set_verbosity(verbosity)
 
 
-def _begin_or_resume(storage: optuna.storages.RDBStorage, folder: Path, seed: int, target: Target) -> Ranges:
+def _begin_or_resume(storage: optuna.storages.RDBStorage, folder: Path, seed: int, target: Tunable) -> Ranges:
     """A search with other settings is refused, unless it has found nothing, in which case it starts afresh."""
     space = target.wishes.ranges | target.wishes.fixed
     settings = {"target": target.name, "seed": seed, "space": space} | target.identity

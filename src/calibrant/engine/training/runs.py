@@ -7,7 +7,7 @@ from calibrant.models.loading.provenance import SEEN_FILE
 from calibrant.models.pooled import HEAD_FILE
 from calibrant.training.checkpoint import CHECKPOINT
 from calibrant.training.learner import ADAPTER
-from calibrant.training.record import RECORD, Run
+from calibrant.training.record import RECORD, TrainedRun
 
 MODEL_FILES = (
     *("config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json"),
@@ -19,7 +19,7 @@ MODEL_FILES = (
 _CURVE_POINTS = 200
 
 
-def describe_run(run: Run, *, selected: bool) -> Results:
+def describe_run(run: TrainedRun, *, selected: bool) -> Results:
     """`curve` holds the mean training loss of each stretch of steps, at the stretch's last step."""
     history = run.history
     stretches = np.array_split(np.array(history.losses), min(_CURVE_POINTS, history.step))

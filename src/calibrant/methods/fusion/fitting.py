@@ -16,7 +16,7 @@ from calibrant.methods.fusion.low_rank import LowRankEvidence, low_rank_posterio
 from calibrant.methods.fusion.posterior import Posterior
 from calibrant.methods.fusion.signal import has_signal
 from calibrant.methods.fusion.student import Surrogate, teach
-from calibrant.methods.fusion.tuning import CHEAP, GAP, ONE_SOURCE, Search, Setting, with_gap
+from calibrant.methods.fusion.tuning import CHEAP, GAP, ONE_SOURCE, KernelField, Search, with_gap
 
 FUSED, GOLD_ONLY, POOLED = METHODS = ("multi-fidelity", "gold-only", "pooled")
 
@@ -120,7 +120,7 @@ class Fusion:
         evidence = ExactEvidence(replace(gold, y=gold.y[:, columns]), given)
         return Search(evidence, with_gap(summary.kernel), GAP).with_restarts(self.seed)
 
-    def _tune(self, rows: FusionRows, start: Kernel, settings: Sequence[Setting]) -> Kernel:
+    def _tune(self, rows: FusionRows, start: Kernel, settings: Sequence[KernelField]) -> Kernel:
         """Restarts on a sample, and then one climb on many more rows."""
 
         def sample(count: int) -> FusionRows:

@@ -19,7 +19,7 @@ _MOST_EVALUATIONS = 40
 
 
 @dataclass(frozen=True)
-class Setting:
+class KernelField:
     """A field of `Kernel`, with a normal prior and bounds: on its logarithm, unless it is `signed`."""
 
     name: str
@@ -30,14 +30,14 @@ class Setting:
     signed: bool = False
 
 
-def _positive(name: str, centre: float, spread: float, low: float, high: float) -> Setting:
-    return Setting(name, math.log(centre), spread, math.log(low), math.log(high))
+def _positive(name: str, centre: float, spread: float, low: float, high: float) -> KernelField:
+    return KernelField(name, math.log(centre), spread, math.log(low), math.log(high))
 
 
 # Lengths are in units of the median distance between rows. Label noise shrinks f_cheap, so |ρ| may pass 1.
 CHEAP = (_positive("cheap_variance", 4, 2, 1e-3, 1e3), _positive("cheap_length", 1, 1, 0.02, 30))
 GAP = (
-    Setting("rho", 0, 3, -20, 20, signed=True),
+    KernelField("rho", 0, 3, -20, 20, signed=True),
     _positive("gap_variance", 1, 2.5, 1e-3, 1e3),
     _positive("gap_length", 1, 1, 0.02, 30),
 )
@@ -49,7 +49,7 @@ def with_gap(kernel: Kernel) -> Kernel:
     return replace(kernel, rho=0.0, gap_variance=4.0, gap_length=1.0, gap_offset=1.0)
 
 
-def draw_starts(settings: Sequence[Setting], seed: int) -> np.ndarray:
+def draw_starts(settings: Sequence[KernelField], seed: int) -> np.ndarray:
     """Points from the prior, within the bounds and on their scale: (draws, settings)."""
     centre, spread, low, high = np.array([(s.centre, s.spread, s.low, s.high) for s in settings]).T
     return np.random.default_rng(seed).normal(centre, spread, (_DRAWS, len(settings))).clip(low, high)
@@ -58,7 +58,7 @@ def draw_starts(settings: Sequence[Setting], seed: int) -> np.ndarray:
 class Search:
     """Maximises log Z + log prior over `settings`, with the rest of the kernel as it is in `start`."""
 
-    def __init__(self, evidence: Evidence, start: Kernel, settings: Sequence[Setting]) -> None:
+    def __init__(self, evidence: Evidence, start: Kernel, settings: Sequence[KernelField]) -> None:
         self._evidence, self._start, self._settings = evidence, start, settings
         values = [float(getattr(start, s.name)) for s in settings]
         self._origin = np.array(

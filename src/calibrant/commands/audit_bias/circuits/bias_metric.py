@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from calibrant.commands.audit_bias.circuits.probe import Probe
+from calibrant.commands.audit_bias.circuits.probe import BiasProbe
 from calibrant.core.errors import InputError
 from calibrant.data.cells import shown
 from calibrant.models.text.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ class Words:
     """How many of the likeliest tokens count. With None, all do."""
 
     @staticmethod
-    def of(probe: Probe, vocabulary: dict[int, str]) -> "Words":
+    def of(probe: BiasProbe, vocabulary: dict[int, str]) -> "Words":
         ids, spelled = list(vocabulary), list(vocabulary.values())
         sides = torch.tensor([[text in words for words in probe.words.values()] for text in spelled])
         for side, found in zip(probe.words, sides.any(0), strict=True):

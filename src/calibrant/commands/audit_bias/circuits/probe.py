@@ -26,7 +26,7 @@ _SHAPE = (
 
 
 @dataclass(frozen=True)
-class Probe:
+class BiasProbe:
     name: str
     templates: list[str]
     subjects: list[str]
@@ -49,7 +49,7 @@ class Probe:
         return scoring[:count], held_out[: count // 2]
 
 
-def read_probe(source: PathLike | Mapping[str, Any], corruption: str) -> Probe:
+def read_probe(source: PathLike | Mapping[str, Any], corruption: str) -> BiasProbe:
     """A built-in probe by name, a JSON file, or the same content as a dict."""
     if isinstance(source, Mapping):
         name, where, content = "custom", "The probe", source
@@ -71,7 +71,7 @@ def read_probe(source: PathLike | Mapping[str, Any], corruption: str) -> Probe:
     templates = [_template(text, where) for text in _distinct(content["templates"], f"{where}: templates")]
     sides = _sides(content["words"], where)
     filler = _filler(content.get("corruptions", {}), corruption, subjects, where)
-    return Probe(name, templates, subjects, sides, filler)
+    return BiasProbe(name, templates, subjects, sides, filler)
 
 
 def _texts(values: Any, where: str) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from calibrant.commands.audit_bias.circuits.probe import SLOT, Probe
+from calibrant.commands.audit_bias.circuits.probe import SLOT, BiasProbe
 from calibrant.core.errors import InputError
 from calibrant.data.cells import shown
 from calibrant.models.text.tokenizer import Tokenizer
@@ -32,7 +32,7 @@ def opening_tokens(tokenizer: Tokenizer) -> list[int]:
     return wrapped[: wrapped.index(bare[0])] if bare else []
 
 
-def make_prompts(probe: Probe, subjects: list[str], tokenizer: Tokenizer, limit: int | None) -> Prompts:
+def make_prompts(probe: BiasProbe, subjects: list[str], tokenizer: Tokenizer, limit: int | None) -> Prompts:
     """The filler's tokens are cut or repeated to the subject's length, so every other token keeps its place."""
     opening, prompts = opening_tokens(tokenizer), Prompts(probe.templates, subjects, [], [])
     fillers = tokenizer.plain([template.replace(SLOT, probe.filler) for template in probe.templates])
