@@ -140,8 +140,9 @@ def _open(given: Any, options: Reopening, max_length: int | None) -> Iterator[Te
         yield Teacher(name, given.source.models, given.package.predictor, given.source.task)
     elif isinstance(given, str | os.PathLike | nn.Module):
         members = other_members(given := located(given))
+        running: dict[str, Any] = options.running | {"max_length": max_length}
         for number, source in enumerate([given, *members], 1):
-            model = open_model(source, **options.running | {"max_length": max_length})
+            model = open_model(source, **running)
             if number == 1:
                 name = str((model.adapter and model.adapter.source) or model.name)
             yield Teacher(f"{name} (member {number})" if members else name, (model,))

@@ -55,7 +55,7 @@ def study_emotions(
     place = Path(out).expanduser() / "model"
     training = None
     if model is None:
-        settings = study.RECIPES["cpu" if on_cpu else "accelerator"] | {
+        settings: dict[str, Any] = study.RECIPES["cpu" if on_cpu else "accelerator"] | {
             name: value for name, value in (("model", backbone), ("epochs", epochs)) if value is not None
         }
         start, files = settings.pop("model"), root / sets.GOEMOTIONS.name
