@@ -146,8 +146,8 @@ def _progress(results: Results) -> Axes:
 def _scaling(results: Results, name: str) -> Axes:
     axes = _scatter(results, "cost", name, _cost_label(results), name)
     if law := results["scaling"].get(name):
-        first, *_, last = _column(results["front"][-law["points"] :], "cost")
-        costs = np.geomspace(float(first), float(last))
+        first, last = results["front"][-law["points"]], results["front"][-1]
+        costs = np.geomspace(float(first["cost"]), float(last["cost"]))
         line = _INVERSES[law["kind"]](law["intercept"] + law["value"] * np.log10(costs))
         axes.plot(costs, line, color=SELECTED, linewidth=1, label="fit")
     _logarithmic(axes.xaxis)
