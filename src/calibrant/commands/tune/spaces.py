@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from calibrant.core.errors import InputError, unknown_name
 from calibrant.core.results import strict
@@ -97,9 +97,9 @@ def _completed(default: Settings, given: Settings) -> Settings:
 
 def numeric_fields(kind: Any) -> dict[str, bool]:
     """The fields of a dataclass that hold a number, and whether it is a whole one."""
-    found = {}
+    found, hints = {}, get_type_hints(type(kind))  # without the help that an option's type carries
     for field in dataclasses.fields(kind):
-        types = set(re.findall(r"\w+", str(field.type))) - {"class", "None"}
+        types = set(re.findall(r"\w+", str(hints[field.name]))) - {"class", "None"}
         if field.init and types and types <= {"int", "float"}:
             found[field.name] = types == {"int"}
     return found
