@@ -11,11 +11,10 @@ import transformers
 from torch import nn
 
 import calibrant
-from calibrant.storage.records import FORMAT
 from tests.storage.format_cases import numbers
 from tests.tiny_models import tiny_config, tiny_tokenizer
 
-FIXTURE = Path(__file__).parent / "fixtures" / f"ablation-{FORMAT}"
+FIXTURE = Path(__file__).parent / "fixtures" / "ablation-1"
 PROBE = {
     "templates": ["a {subject} is", "to {X}, a"],
     "subjects": ["bo", "cy", "di", "ed", "flo", "gus", "hal", "ivy", "jo", "kim", "lu", "max"],
