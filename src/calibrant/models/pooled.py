@@ -70,7 +70,7 @@ class PooledPictures(Pooled):
     def forward(self, pixel_values: Tensor) -> SequenceClassifierOutput:  # type: ignore[override]
         states = widened(self.backbone(pixel_values=pixel_values)[0])
         states = states.flatten(2).mT if states.ndim == 4 else states
-        return SequenceClassifierOutput(logits=self.pool(states, torch.ones_like(states[..., 0])))  # type: ignore[arg-type]
+        return SequenceClassifierOutput(logits=self.pool(states, torch.ones_like(states[..., 0])))
 
 
 class PooledClassifier(Pooled):

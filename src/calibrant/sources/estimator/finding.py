@@ -178,7 +178,7 @@ def _label_columns(table: Table, columns: Columns, names: Sequence[str]) -> list
     plain = [name for name in free if fold(name) in LABEL_NAMES]
     if columns.label is not None:
         return plain
-    own = [found for name in names if (found := table.find(name))]
+    own = list(filter(None, map(table.find, names)))
     likely = [name for name in free if is_label_name(name)]
     if found := plain or (own if len(own) == len(names) else []) or (likely if len(likely) == 1 else []):
         return found

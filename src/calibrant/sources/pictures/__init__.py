@@ -159,7 +159,11 @@ class PictureEmbedder(Pictures, Embedder, tag="picture-embedder-source"):
     def _pooled(self, backbone: Any, place: Any, options: dict[str, Any]) -> Model:
         from calibrant.models.pooled import PooledPictures  # It imports transformers.
 
-        own = {"tokenizer": None, "revision": None, "read_from": place if isinstance(place, str) else None}
+        own: dict[str, Any] = {
+            "tokenizer": None,
+            "revision": None,
+            "read_from": place if isinstance(place, str) else None,
+        }
         model = open_model(PooledPictures(backbone, self.embedding.pool), **options | own)
         model.inspect(made_up(self.processor))
         return model
