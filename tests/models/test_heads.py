@@ -40,7 +40,7 @@ def saved_as(folder, kind, family="bert", **settings):
 )
 def test_another_task_is_not_run_as_a_classifier(tmp_path, kind):
     with pytest.raises(InputError, match=rf"\({kind}\), so it cannot be run as a classifier"):
-        calibrant.compare(saved_as(tmp_path, kind, labels=2), val=VAL)
+        open_model(saved_as(tmp_path, kind, labels=2))
 
 
 @pytest.mark.parametrize("kind", ["BertForMaskedLM", "BertForMultiLabelClassification"])

@@ -1,11 +1,17 @@
 """What holds for the predictor of every kind of model."""
 
+import json
+from base64 import b64encode
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
+from fastapi.testclient import TestClient
 
 import calibrant
 from calibrant.core.records import RECORD_TYPES
+from calibrant.serving.http.app import make_app
 from calibrant.sources.base import Source
 from calibrant.storage.records import define_records
 from tests.sources.cases import every_case
@@ -86,3 +92,21 @@ def test_it_has_a_graph_or_says_why_not(job, loaded, tmp_path):
     elif loaded.source.tag != "classifier-source":  # tests/serving has those.
         calibrant.export(loaded, onnx=tmp_path / "graph.onnx")  # It checks the graph against the predictor.
         assert (tmp_path / "graph.onnx").stat().st_size
+
+
+def test_a_served_predictor_gives_what_predict_does(job, loaded):
+    rows = job.test.drop(columns=job.label)[:5].reset_index(drop=True)
+    wanted, inputs = loaded.predict(rows), json.loads(rows.to_json(orient="records", double_precision=15))
+    with TestClient(make_app(loaded, 10**6, 8)) as client:
+        reply = client.post("/predict", json={"inputs": inputs})
+        if loaded.source.reads_paths:
+            assert (reply.status_code, client.post("/", json={"inputs": inputs}).status_code) == (422, 422)
+            contents = [Path(row["path"]).read_bytes() for row in inputs]
+            assert client.post("/", content=contents[0]).json()[0]["label"] == wanted["prediction"][0]
+            reply = client.post("/predict", json={"inputs": [[b64encode(one).decode()] for one in contents]})
+        assert client.get("/info").json()["task"] == loaded.task
+    assert reply.status_code == 200, reply.text
+    found = [(at, entry) for at, row in enumerate(reply.json()) for entry in row if "prediction" in entry]
+    wanted = wanted.dropna(subset="prediction")
+    assert [(at, entry["label"]) for at, entry in found] == list(wanted["prediction"].items())
+    assert [entry["score"] for _, entry in found] == pytest.approx(wanted["confidence"].tolist(), abs=1e-3)

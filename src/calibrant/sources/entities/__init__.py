@@ -104,6 +104,9 @@ class Entities(Source, tag="entities-source"):
         rows = reading.read_texts(opened, labels, columns, self.columns)
         if rows.targets is not None:
             reading.check_types(opened, rows.targets, self._accepted, self.types)
+            if name == "val":
+                absent = reading.absent_types(rows.targets, self._accepted, self.types)
+                rows = replace(rows, warnings=(*rows.warnings, *absent))
         assert rows.texts is not None
         return Texts(name, rows, TextInputs(rows.texts))
 

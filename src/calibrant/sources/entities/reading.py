@@ -210,3 +210,13 @@ def check_types(table: Table, targets: np.ndarray, accepted: TypeMap, types: Seq
             f"--label-map a JSON file that lists them for {listed(labels, 20)}, as in "
             f"{json.dumps({first: [types[0]]})}. Write [] for a type that the model does not look for."
         )
+
+
+def absent_types(targets: np.ndarray, accepted: TypeMap, types: Sequence[str]) -> list[str]:
+    present = {kind for spans in targets for span in spans for kind in accepted[fold(span.label)]}
+    absent = [kind for kind in types if kind not in present]
+    warning = (
+        f"No entity in val has the type {listed(absent)}, so all that the model finds of it count as wrong. If the "
+        "files have another name for it, give that in --label-map."
+    )
+    return [warning] * bool(absent)
