@@ -20,7 +20,7 @@ from calibrant.engine.setup import check
 from calibrant.sources.base import Run
 
 MODELS = {"smol": SMOL, "flan": "google/flan-t5-small"}
-SHOWN = ("map", "temperature", "batch-calibration", "vector", "dirichlet", "laplace", "stack")
+SHOWN = ("map", "temperature", "batch-calibration", "vector", "stack")
 TIMED_ROWS, BATCH = 64, 16
 
 
@@ -41,9 +41,9 @@ def job(name: str) -> dict:
 
 
 def quality(model: str, task: str) -> None:
-    result = calibrant.compare(MODELS[model], **job(task))
+    result = calibrant.compare(MODELS[model], methods=SHOWN, **job(task))
     print(f"\n{MODELS[model]} on {task}: selected {result.selected}")
-    for name in (name for name in result.predictors if name in (*SHOWN, result.selected)):
+    for name in result.predictors:
         found = result.results["methods"][name]["metrics"]["test"]
         print(f"{name}: accuracy {found['accuracy']['value']:.3f}, NLL {interval(found['nll'])}")
 
@@ -62,7 +62,7 @@ def plain_pass(model, tokenizer, messages: list[str], answers: list[int]) -> tor
 
 
 def speed() -> None:
-    """CPU seconds. Ours includes the start's own pass and the pooling of 13 depths."""
+    """CPU seconds. Ours includes the start's own pass and the pooling of every block."""
     given = job("clinc")
     rows: pd.DataFrame = given.pop("test")[:TIMED_ROWS]
     checked = check(request_of(given | {"model": SMOL, "val": rows}), needs_test=False)

@@ -124,7 +124,8 @@ class Staggered(Gate):
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_rows_that_leave_early_skip_the_blocks_above_and_change_no_other(family, tmp_path):
     frame = pd.DataFrame({"text": ["abcd", "efgh", "ijkl", "mnop"], "label": "cat"})
-    source, split = opened(str(tiny_language_model(tmp_path, family)), "{labels}? {text}:", LABELS, frame)
+    model = str(tiny_language_model(tmp_path, family))
+    source, split = opened(model, "{labels}? {text}:", LABELS, frame, layers=["embeddings", "1", "2"])
     whole, sizes = encoded(source, split), []
     for block in source.prompters[0].asker.blocks:
         block.mlp.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))

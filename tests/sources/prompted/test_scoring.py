@@ -106,9 +106,11 @@ def test_the_start_runs_once_and_states_are_those_of_the_text_and_the_answer(tmp
         torch.testing.assert_close(found.features[row], plain.hidden_states[-1][0, -1], atol=1e-4, rtol=0)
         x, y = plain.logits[0, -1, ids("xy")]
         torch.testing.assert_close(found.logits[row, 0], y - x, atol=1e-4, rtol=0)
-        for name, state in zip(("embeddings", "1"), plain.hidden_states, strict=False):
-            wanted = state[0, start : start + len(text)].mean(0)
-            torch.testing.assert_close(found.layers[name][row], wanted, atol=1e-4, rtol=0)
+        means = torch.stack(
+            [state[0, start : start + len(text)].mean(0) for state in plain.hidden_states[:2]]
+        )
+        wanted = (means / means.norm(dim=1, keepdim=True)).mean(0)
+        torch.testing.assert_close(found.layers["1"][row], wanted, atol=1e-5, rtol=0)
     torch.testing.assert_close(found.design() @ source.head.T, found.logits, atol=1e-4, rtol=0)
 
 

@@ -17,7 +17,7 @@ from calibrant.sources.prompted.trees import Tree, padded, pooling_weights, visi
 
 @dataclass(frozen=True)
 class Found:
-    """`states` holds each tree's mean over its text at each depth, and zeros at those that it did not reach.
+    """`states` holds each tree's pooled text at each depth that it reached.
 
     The rest is for the trees that `stayed` to the end. `reads` is (trees, reads, tokens + 1), and `features` is
     the state at the answer, which the output layer takes.

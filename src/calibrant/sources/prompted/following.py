@@ -21,34 +21,51 @@ class AllLeft(Exception):
 
 
 class Follower:
-    """`weights` is (rows, 1, tokens). `staying` holds the places of the rows that have not left."""
+    """`weights` is (rows, 1, tokens). `staying` holds the places of the rows that have not left.
+
+    A depth's state is the mean of the text's unit vectors over the last quarter of the model's blocks up to it.
+    With few rows, that makes a steadier probe than one block does.
+    """
 
     def __init__(self, weights: Tensor, leaves: Leaves | None) -> None:
         self._weights, self._leaves = weights, leaves
         self.staying, self.states = torch.arange(len(weights)), dict[str, Tensor]()
+        self._bands: dict[str, range] = {}
         self._kept: Tensor | None = None
 
     @contextmanager
     def following(self, blocks: Sequence[nn.Module], depths: Sequence[str]) -> Iterator[None]:
+        for depth in depths:
+            top = 0 if depth == EMBEDDINGS else int(depth)
+            self._bands[depth] = range(max(0, top - quarter(len(blocks))), top + 1)
         with ExitStack() as hooks:
-            for depth in depths:
-                if depth == EMBEDDINGS:
-                    hook = partial(self._pool, depth)
-                    hooks.enter_context(blocks[0].register_forward_pre_hook(hook, with_kwargs=True))
+            for level in set().union(*self._bands.values()):
+                hook = partial(self._pool, level)
+                if level:
+                    hooks.enter_context(blocks[level - 1].register_forward_hook(hook))
                 else:
-                    block = blocks[int(depth) - 1]
-                    hooks.enter_context(block.register_forward_hook(partial(self._pool, depth)))
+                    hooks.enter_context(blocks[0].register_forward_pre_hook(hook, with_kwargs=True))
             for block in blocks if self._leaves else ():
                 hooks.enter_context(block.register_forward_pre_hook(self._narrow, with_kwargs=True))
             yield
 
-    def _pool(self, depth: str, _: nn.Module, args: Any, other: Any) -> None:
-        state = first_tensor((args, other) if depth == EMBEDDINGS else other)
+    def _pool(self, level: int, _: nn.Module, args: Any, other: Any) -> None:
+        state = first_tensor(other if level else (args, other))
         assert state is not None
-        found = pooled(self._weights[self.staying], state)
-        self.states[depth] = found.new_zeros(len(self._weights), found.shape[1])
-        self.states[depth][self.staying] = found
-        if self._leaves and (gone := self._leaves(depth, self.staying, found)).any():
+        unit = nn.functional.normalize(pooled(self._weights[self.staying], state)).cpu()
+        for depth, band in self._bands.items():
+            if level in band:
+                if depth not in self.states:
+                    self.states[depth] = unit.new_zeros(len(self._weights), unit.shape[1])
+                self.states[depth][self.staying] += unit / len(band)
+        if (depth := str(level) if level else EMBEDDINGS) in self._bands:
+            self._drop(depth)
+
+    def _drop(self, depth: str) -> None:
+        if (
+            self._leaves
+            and (gone := self._leaves(depth, self.staying, self.states[depth][self.staying])).any()
+        ):
             self._kept, self.staying = ~gone, self.staying[~gone]
             if gone.all():
                 raise AllLeft
@@ -79,3 +96,7 @@ def blocks_of(module: nn.Module) -> list[nn.Module]:
 
 def pooled(weights: Tensor, state: Tensor) -> Tensor:
     return torch.bmm(weights.to(state.device), state.to(weights.dtype))[:, 0]
+
+
+def quarter(blocks: int) -> int:
+    return -(-blocks // 4)

@@ -20,7 +20,6 @@ from calibrant.models import Model
 from calibrant.models.adapters.adapter import is_linear
 from calibrant.models.cache import TensorCache, spans
 from calibrant.models.internals.anatomy import FEATURES, LAYER, LOGITS, agree, check_finite
-from calibrant.models.internals.depths import MAX_DEPTHS
 from calibrant.models.internals.head import Head
 from calibrant.models.model import Encoding
 from calibrant.models.running.batching import TokenRows
@@ -28,12 +27,13 @@ from calibrant.models.running.processes import Processes
 from calibrant.sources.base import Run
 from calibrant.sources.prompted.answers import shared_length
 from calibrant.sources.prompted.asker import Asker, EncoderAsker, Found
-from calibrant.sources.prompted.following import Leaves
+from calibrant.sources.prompted.following import Leaves, quarter
 from calibrant.sources.prompted.reader import Asked, Reader
 from calibrant.sources.prompted.trees import Tree, chains, whole_tree
 from calibrant.sources.prompts import Cells
 
 _COST = "cost"
+_MOST_DEPTHS = 10  # so that four evenly spaced ones are the ends of the quarters
 _WINDOWS = ("sliding_window", "window_size", "attention_chunk_size")
 _LARGEST_TREE = 4096  # Its mask grows with the square.
 _READ_TOKENS = 4  # how a read of the whole vocabulary counts against a batch's budget
@@ -51,9 +51,10 @@ class Prompter:
             assert isinstance(network.tokenizer, Reader)
             self.network, self.reader, self.answers = network, network.tokenizer, network.tokenizer.answers
         self.asker = (Asker if self.reader.causal else EncoderAsker)(network, self.reader)
-        names, config = self.asker.depths, network.module.config.get_text_config()
-        if len(names) > MAX_DEPTHS:
-            names = [names[round(i * (len(names) - 1) / (MAX_DEPTHS - 1))] for i in range(MAX_DEPTHS)]
+        names = self.asker.depths[quarter(len(self.asker.blocks)) :]
+        config = network.module.config.get_text_config()
+        if len(names) > _MOST_DEPTHS:
+            names = [names[round(i * (len(names) - 1) / (_MOST_DEPTHS - 1))] for i in range(_MOST_DEPTHS)]
         self.layers = self._in_order(names if layers is None else layers)
         windows = [getattr(config, name, None) or sys.maxsize for name in _WINDOWS]
         self._reach = min(network.family.most_padded, *windows)
@@ -140,7 +141,7 @@ class Prompter:
         states = empty_states({depth: probe.states[depth].shape[1] for depth in depths}, total, dtype)
         # No key can cover the code of a module in memory. Processes must all take the same road.
         caches = run.cache and self.model.source is not None and run.processes.count == 1
-        store = TensorCache(["prompted-text", self.model.settings, depths], caches)
+        store = TensorCache(["prompted", 1, self.model.settings, depths], caches)
         gate = run.watcher if isinstance(run.watcher, Gate) and not run.cache else None
         gate = gate if run.processes.count == 1 else None
         done, computed, spent = 0.0, 0, torch.zeros(2, dtype=torch.float64)
@@ -200,7 +201,7 @@ class Prompter:
             for some, found in [work(trees)] if leaves else in_halves(work, trees):
                 index = torch.tensor([tree.row for tree in some])
                 for name, part in found.states.items():
-                    into[LAYER + name].index_add_(0, index, part.cpu())
+                    into[LAYER + name].index_add_(0, index, part)
                 for place, reads, state in zip(
                     found.stayed, found.reads.cpu(), found.features.cpu(), strict=True
                 ):
@@ -266,4 +267,4 @@ def _leaves(gate: Gate, first: int, depth: str, rows: Tensor, states: Tensor) ->
     """`first` is the place of the shard in its split."""
     if depth not in gate.layers:
         return torch.zeros(len(rows), dtype=torch.bool)
-    return gate.leaves(depth, rows + first, states.cpu().float())
+    return gate.leaves(depth, rows + first, states.float())
