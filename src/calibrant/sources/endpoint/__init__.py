@@ -152,7 +152,6 @@ class Endpoint(Source, tag="endpoint-source"):
             )
         self.tally.update(
             replies=len(scored),
-            blank=blank,
             censored=sum(one.censored for one in scored),
             astray=sum(one.mass < 0.5 for one in scored),
         )
@@ -175,8 +174,8 @@ class Endpoint(Source, tag="endpoint-source"):
             "among them, and are taken to lie below the last that was."
         )
         astray = (
-            f"In {self.tally['astray'] / replies:.0%} of its replies, the model was unlikely to begin with a label, "
-            f"and {self.tally['blank']:,} listed none. A --prompt that asks for the label alone may do better."
+            f"In {self.tally['astray'] / replies:.0%} of its replies, the model was unlikely to begin with a label. "
+            "A --prompt that asks for the label alone may do better."
         )
         note += f" Each reply was begun for the model with {self.opening!r}." * bool(self.opening)
         return [note], [astray] * (self.tally["astray"] > 0.1 * replies)
