@@ -13,7 +13,7 @@ from calibrant.core.exits import Exited, Gate
 from calibrant.core.prediction import Prediction
 from calibrant.core.results import Results, header, strict
 from calibrant.decisions.policy import missed_target_warnings
-from calibrant.engine.choices import Choice
+from calibrant.engine.choices import Choice, choice_of
 from calibrant.engine.contest import Contest, stack_of
 from calibrant.engine.exits import Exits, estimate, is_one_pass, prepared
 from calibrant.engine.request import Request
@@ -37,13 +37,17 @@ def run_compare(
     select: str | None = None,
     keep_predictions: bool = False,
     by_ranking: bool = False,
+    usual: bool = False,
 ) -> tuple[Results, Contest]:
-    """`by_ranking` selects on AURC, and not on NLL."""
+    """`by_ranking` selects on AURC, and not on NLL. `usual` says that the user named no methods."""
     start = time.perf_counter()
     if keep_predictions and request.targets.early_exit is not None:
         raise InputError("--early-exit can change a few predictions. Leave out it or --keep-predictions.")
     request = request.for_methods(choices.values())
     checked = check(request, needs_test=True)
+    if usual and not checked.source.ordered_outputs:
+        # Labels that are asked for by name have a bias.
+        choices = choices | {"batch-calibration": choice_of("batch-calibration")}
     if select is not None:
         _check_selectable(select, choices[select], checked, keep_predictions)
     if keep_predictions and checked.source.task.kind == "multilabel":  # Tuned thresholds change labels too.

@@ -64,6 +64,13 @@ def test_batch_calibration_takes_off_the_mean_and_reads_no_label(pool):
     torch.testing.assert_close(logs("batch-calibration", test), wanted, atol=1e-4, rtol=0)
 
 
+def test_it_is_among_the_usual_methods_of_a_prompted_model():
+    result = calibrant.compare(
+        **in_memory(), prompt="{text} {label}?", labels="ant,bee,cow", val=rows(30), test=rows(6)
+    )
+    assert {"batch-calibration", "stack"} <= set(result.predictors)
+
+
 def test_labels_may_have_descriptions(tmp_path):
     about = {"a": "one, or: two", "b:c": ""}
     (tmp_path / "labels.txt").write_text("a: one, or: two\n\nb:c\n")

@@ -73,6 +73,7 @@ def compare(
         choosing.methods, choosing.config, choosing.select, has_members=bool(request.loading.members)
     )
     how = {"select": choosing.select, "keep_predictions": choosing.keep_predictions}
+    how["usual"] = choosing.methods is None and choosing.config is None
     return run_and_save(
         "compare",
         out,
