@@ -33,6 +33,7 @@ PARTS = {
     "quality.small_val": Part(BANKING77),
     "quality.regression": Part(("data/uci_regression",)),
     "quality.other_models": Part(("data/uci_classification", "facebook/dinov2-small")),
+    "quality.asked": Part((CLINC150, "facebook/bart-large-mnli")),
     "quality.detectors": Part((*BANKING77, *GOEMOTIONS, "data/sst2", CLINC150, MINILM)),
     "promises.guarantees": Part(),
     "promises.privacy": Part((*BANKING77, VADER, CLINC150, SST2_MODEL)),
@@ -44,6 +45,7 @@ PARTS = {
     "methods.adapters": Part(ADAPTERS),
     "methods.single_pass": Part((*BANKING77, "data/uci_regression"), runs=("OUT banking77 digits uci",)),
     "methods.answer": Part(("data/squad", "data/truthfulqa", *ANSWERERS)),
+    "methods.entities": Part(("data/ner", "dslim/bert-base-NER"), runs=("wnut", "guarantee")),
     "methods.fuse": Part(("data/uci_classification", VADER, MINILM), runs=("OUT",)),
     "methods.fuse_simulations": Part(runs=("trust", "advice")),
     "audits.bias": Part(
