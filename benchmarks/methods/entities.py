@@ -81,7 +81,7 @@ def guarantee(draws: int = 300) -> None:
         )
 
 
-def wnut(checked: int = 100) -> None:
+def wnut(checked: int = 60) -> None:
     import transformers
 
     result = calibrant.compare(MODEL, **FILES, label_map=TYPES)
