@@ -102,6 +102,18 @@ def test_a_label_set_is_judged_at_the_full_predictors_thresholds():
     assert quick.exit.mean() < 2.5 and (quick.prediction == full.prediction).mean() > 0.9
 
 
+def test_blocks_that_no_row_needs_are_left_out_of_the_graph(tmp_path, caplog):
+    onnx = pytest.importorskip("onnx")
+    predictor = calibrant.fit(method="stack", **model(), **SPLITS, unlabelled=POOL, early_exit=0.7)
+    deepest = predictor.package.predictor.deepest
+    assert deepest < 3 and predictor.predict(TEST).exit.max() <= deepest
+    calibrant.export(predictor, onnx=tmp_path / "graph.onnx")  # which checks it against the predictor
+    graph = onnx.load(tmp_path / "graph.onnx").graph
+    assert "exit" in [output.name for output in graph.output]
+    assert sum(list(weight.dims) == [16, 32] for weight in graph.initializer) == deepest
+    assert f"runs {deepest} of the 3 blocks for every row" in caplog.text
+
+
 def test_what_cannot_exit_is_refused():
     logits, labels = torch.randn(40, 3), torch.arange(40) % 3
     with pytest.raises(calibrant.InputError, match="needs a network"):

@@ -84,22 +84,22 @@ def prepared(checked: Checked, progress: Progress) -> Setup:
 
 
 @dataclass(frozen=True)
-class _Outcomes:
+class Outcomes:
     """Rows at every exit and then at the end: their leads, and whether the answer differs from the last."""
 
     leads: list[Tensor]
     differs: Tensor
 
     @staticmethod
-    def of(task: Task, steps: Sequence[Step], full: Prediction, thresholds: Tensor | None) -> "_Outcomes":
+    def of(task: Task, steps: Sequence[Step], full: Prediction, thresholds: Tensor | None) -> "Outcomes":
         options = [*(prediction for _, prediction in steps), full]
         unequal = torch.stack([differs(task, option, full, thresholds) for option in options], 1)
-        return _Outcomes([lead for lead, _ in steps], unequal)
+        return Outcomes([lead for lead, _ in steps], unequal)
 
     @staticmethod
-    def join(pieces: Sequence["_Outcomes"]) -> "_Outcomes":
+    def join(pieces: Sequence["Outcomes"]) -> "Outcomes":
         leads = [torch.cat(parts) for parts in zip(*(piece.leads for piece in pieces), strict=True)]
-        return _Outcomes(leads, torch.cat([piece.differs for piece in pieces]))
+        return Outcomes(leads, torch.cat([piece.differs for piece in pieces]))
 
     def changed(self, exiting: Exiting) -> Tensor:
         return self.differs.gather(1, exiting.exits(self.leads, len(self.differs))[:, None])[:, 0]
@@ -127,21 +127,21 @@ class Exits:
         val = out_of_fold(every, members)
         return Exits(setup.source.task, every.with_spreads(val, full.out_of_fold), val, full.out_of_fold)
 
-    def outcomes(self, rows: Encoded) -> _Outcomes:
+    def outcomes(self, rows: Encoded) -> Outcomes:
         every = self.every
-        return _Outcomes.join(
+        return Outcomes.join(
             [
-                _Outcomes.of(self.task, list(every.steps(part)), every.full.predict(part), every.thresholds)
+                Outcomes.of(self.task, list(every.steps(part)), every.full.predict(part), every.thresholds)
                 for part in rows.chunks(_ROWS_AT_ONCE)
             ]
         )
 
     def choose(
-        self, found: _Outcomes, groups: Tensor, target: float, confidence: float, seed: int
+        self, found: Outcomes, groups: Tensor, target: float, confidence: float, seed: int
     ) -> Exiting | None:
         """The cheapest on val that `found` certifies. Each chain of candidates is tested at its share of the level."""
         val, level = (
-            _Outcomes.of(self.task, self.val, self.full_on_val, self.every.thresholds),
+            Outcomes.of(self.task, self.val, self.full_on_val, self.every.thresholds),
             1 - confidence,
         )
         chains, enough = [self.every], len(groups.unique()) >= 2 * fewest_rows(target, level / 2)
@@ -156,7 +156,7 @@ class Exits:
         return min(reversed(best), key=val.blocks, default=None)
 
     def certify(
-        self, found: _Outcomes, groups: Tensor, source: str, target: float, confidence: float, seed: int
+        self, found: Outcomes, groups: Tensor, source: str, target: float, confidence: float, seed: int
     ) -> tuple[Exiting, EarlyExit]:
         rows, needed = len(groups.unique()), None
         if (exiting := self.choose(found, groups, target, confidence, seed)) is None:
@@ -192,7 +192,7 @@ def add_exits(
     start = time.perf_counter()
     with torch.no_grad():
         exits = Exits.fit(setup, full, stack, thresholds)
-        found = _Outcomes.join([exits.outcomes(rows) for rows in sets.values()])
+        found = Outcomes.join([exits.outcomes(rows) for rows in sets.values()])
     groups = torch.cat([rows.groups * len(sets) + n for n, rows in enumerate(sets.values())])  # type: ignore[operator]
     assert targets.early_exit is not None
     exiting, rule = exits.certify(
@@ -218,7 +218,7 @@ def estimate(setup: Setup, full: CrossFit, stack: Stack, thresholds: Tensor | No
     order = torch.cat([problem.rows_of((fold,)) for fold in problem.all_folds]).argsort()
     steps = [(every.lead(logits[order]), problem.likelihood.point(logits[order])) for logits in on_val]
     every = every.with_spreads(steps, full.out_of_fold)
-    val, blocks = _Outcomes.of(task, steps, full.out_of_fold, thresholds), float(every.blocks)
+    val, blocks = Outcomes.of(task, steps, full.out_of_fold, thresholds), float(every.blocks)
     for rung in (replace(every, least=least) for least in LADDER):
         if share(val.changed(rung)) > (1 - _USUAL_TARGET) / 2:  # A certificate needs room to spare.
             break
