@@ -2,8 +2,8 @@
 
     python -m benchmarks.speed.early_exit OUT [banking77] [goemotions] [sst2] [clinc150] [smol] [--rounds N]
 
-Predictors and graphs are kept in OUT, and used again. Accuracy and NLL are of the whole test split. Times are of a
-sample of it, in turns. The plain pass is Transformers alone, sorted by length, in batches of 32. On one thread the
+Predictors and graphs are kept in OUT, and used again. Accuracy and NLL are of all the test rows. Times are of a
+sample of them, in turns. The plain pass is Transformers alone, sorted by length, in batches of 32. On one thread the
 clock is CPU time, which other work on the machine disturbs less.
 """
 
@@ -21,7 +21,7 @@ import transformers
 from torch.nn import functional as F
 
 import calibrant
-from benchmarks.common.data import clinc150
+from benchmarks.common.data import clinc150, sst2
 from benchmarks.common.pairs import pair
 from benchmarks.common.timing import ratio, table
 from benchmarks.parts import SMOL
@@ -35,10 +35,17 @@ Runner = Callable[[list[str]], Any]
 
 
 def job(name: str, out: Path) -> dict[str, Any]:
+    if name == "clinc150":  # Its model has seen val, so some test rows certify it, and others score it.
+        given = pair(name, out.parent)
+        rows = clinc150()["test"].sample(3000, random_state=0)
+        return given | {"unlabelled": rows[:1000][["text"]], "test": rows[1000:]}
+    if name == "sst2":
+        given = pair(name, out.parent)
+        return given | {"train": sst2()["train"][:2048]}
     if name != "smol":
         return pair(name, out.parent)
     given = prompted.job("clinc")
-    pool = clinc150()["val"].sample(500, random_state=0)[["text"]]
+    pool = clinc150()["val"].sample(400, random_state=0)[["text"]]
     return given | {"model": SMOL, "unlabelled": pool}
 
 
@@ -107,24 +114,27 @@ def test_rows(test: Any) -> pd.DataFrame:
     return pd.read_csv(test) if test.suffix == ".csv" else pd.read_csv(test, sep="\t", header=None)
 
 
-def further_scores(runners: dict[str, Runner], predictor: Any, test: pd.DataFrame, file: Path) -> dict[str, Any]:
-    """Banking77 alone: each graph's accuracy and NLL, and how well the detector finds CLINC150's out-of-scope rows."""
+def graph_scores(runners: dict[str, Runner], labels: list[str], test: pd.DataFrame, file: Path) -> dict[str, Any]:
+    """Each graph's accuracy and NLL on Banking77."""
     if not file.exists():
-        texts, found = test.text.tolist(), {}
-        labels = torch.tensor(test.category.map(predictor.labels.index).to_numpy())
+        truth, found = torch.tensor(test.category.map(labels.index).to_numpy()), {}
         for name in (name for name in runners if name.startswith("ONNX")):
-            logits = runners[name](texts)
-            found[name] = [(logits.argmax(1) == labels).double().mean().item(), F.cross_entropy(logits, labels).item()]
-        inside, outside = (predictor.predict(rows) for rows in (texts, clinc150()["oos_test"].text.tolist()))
-        scores = (torch.tensor(frame.ood_score.to_numpy()) for frame in (inside, outside))
-        early = outside.exit < outside.exit.max()
-        found["detector"] = (
-            f"Out of scope: AUROC {detection(*scores)['auroc']:.4f}. {outside.ood.mean():.1%} are flagged, against "
-            f"{inside.ood.mean():.1%} of test. {early.mean():.1%} leave early, {(early & ~outside.ood).mean():.1%} "
-            "of all with no flag."
-        )
+            logits = runners[name](test.text.tolist())
+            found[name] = [(logits.argmax(1) == truth).double().mean().item(), F.cross_entropy(logits, truth).item()]
         file.write_text(json.dumps(found))
     return json.loads(file.read_text())
+
+
+def out_of_scope(predictor: Any, test: pd.DataFrame) -> str:
+    """How well Banking77's detector finds CLINC150's out-of-scope rows."""
+    inside, outside = (predictor.predict(rows.text.tolist()) for rows in (test, clinc150()["oos_test"]))
+    scores = (torch.tensor(frame.ood_score.to_numpy()) for frame in (inside, outside))
+    early = outside.exit < outside.exit.max()
+    return (
+        f"Out of scope: AUROC {detection(*scores)['auroc']:.4f}. {outside.ood.mean():.1%} are flagged, against "
+        f"{inside.ood.mean():.1%} of test. {early.mean():.1%} leave early, and {(early & ~outside.ood).mean():.1%} "
+        "do so with no flag."
+    )
 
 
 def measure(name: str, out: Path, rounds: int) -> list[list[str]]:
@@ -133,13 +143,15 @@ def measure(name: str, out: Path, rounds: int) -> list[list[str]]:
         calibrant.compare(**given, methods="stack", select="stack", early_exit=TARGET, out=out / name)
     results, predictor = json.loads((out / name / "results.json").read_text()), calibrant.load(out / name)
     test, early = test_rows(given["test"]), results["early_exit"]
+    if not rounds:
+        return []
     runners = rivals(name, given, predictor, out) | {"`predict`": predictor.predict}
     own = results["methods"]["map"]["metrics"]["test"]
     scores = {"Transformers": [own[key]["value"] for key in ("accuracy", "nll")]}
     scores["`predict`"] = [early["accuracy"], early["nll"]]
     if name == "banking77":
-        scores |= further_scores(runners, predictor, test, out / "graphs/scores.json")
-        print(scores["detector"])
+        scores |= graph_scores(runners, predictor.labels, test, out / "graphs/scores.json")
+        print(out_of_scope(predictor, test))
     print(f"{name}: {early['statement']} With every block: {early['full']}", flush=True)
 
     texts = test.iloc[:, 0].sample(TIMED_ROWS[name], random_state=0).tolist()

@@ -30,8 +30,8 @@ from calibrant.models.loading.provenance import among
 from calibrant.sources.base import Run
 from calibrant.sources.rows import Split
 
-LADDER = tuple(step / 20 for step in range(160, -1, -1))
-"""The leads at which a row may leave, in spreads, from the most cautious."""
+LADDER = tuple(step / 20 for step in range(200, -1, -1))
+"""The leads at which a row may leave, in logits, from the most cautious."""
 AGREEMENT = "agreement"
 """The part of holdout that certifies the exits."""
 _USUAL_TARGET = 0.99
@@ -124,8 +124,7 @@ class Exits:
         if problem.train is None and len(problem.all_folds) < 3:
             raise InputError(f"The val split has too few distinct rows or groups for {FLAG}. Give more.")
         every = _unopened(setup, full, members, list(problem.val.layers), thresholds)
-        val = out_of_fold(every, members)
-        return Exits(setup.source.task, every.with_spreads(val, full.out_of_fold), val, full.out_of_fold)
+        return Exits(setup.source.task, every, out_of_fold(every, members), full.out_of_fold)
 
     def outcomes(self, rows: Encoded) -> Outcomes:
         every = self.every
@@ -217,7 +216,6 @@ def estimate(setup: Setup, full: CrossFit, stack: Stack, thresholds: Tensor | No
         return None
     order = torch.cat([problem.rows_of((fold,)) for fold in problem.all_folds]).argsort()
     steps = [(every.lead(logits[order]), problem.likelihood.point(logits[order])) for logits in on_val]
-    every = every.with_spreads(steps, full.out_of_fold)
     val, blocks = Outcomes.of(task, steps, full.out_of_fold, thresholds), float(every.blocks)
     for rung in (replace(every, least=least) for least in LADDER):
         if share(val.changed(rung)) > (1 - _USUAL_TARGET) / 2:  # A certificate needs room to spare.

@@ -5,7 +5,7 @@ model's. Its weights are fitted on val, so it is calibrated. A row that never le
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
@@ -17,14 +17,13 @@ from calibrant.core.prediction import Prediction
 from calibrant.methods.stack.method import Members, Pooled, opinions, weigh
 
 _ROWS_AT_ONCE = 2048
-_NEAR, _LEAST_SPREAD = 3.0, 0.05  # in logits
 Step = tuple[Tensor, Prediction]
 """At one exit: each row's lead, and its prediction."""
 
 
 @dataclass(frozen=True)
 class Exiting(FittedMethod, tag="exiting"):
-    """A row leaves at the first of `heads` where its `lead` is `least` times that exit's spread.
+    """A row leaves at the first of `heads` where its `lead` reaches `least`.
 
     `heads` is keyed by layer. `depths` counts the blocks below each layer, of `blocks` in all. With `closed`, every
     row leaves at the last head. `thresholds` are those of a multi-label task.
@@ -35,7 +34,6 @@ class Exiting(FittedMethod, tag="exiting"):
     depths: dict[str, int]
     blocks: int
     thresholds: Tensor | None = None
-    spreads: dict[str, float] = field(default_factory=dict)
     least: float = torch.inf
     closed: bool = False
     has_epistemic: bool = True
@@ -53,36 +51,16 @@ class Exiting(FittedMethod, tag="exiting"):
         """The most blocks that a row can need."""
         return self.depths[next(reversed(self.heads))] if self.closed else self.blocks
 
-    def lead(self, logits: Tensor, of: Tensor | None = None) -> Tensor:
-        """How far the top class's logit is ahead of the next, or the least sure label's from its threshold.
-
-        With `of`, it is the lead that those logits give to the same answer.
-        """
-        of = logits if of is None else of
-        if self.coupled:
-            pair = of.gather(1, logits.topk(2).indices)
+    def lead(self, logits: Tensor) -> Tensor:
+        """How far the top class's logit is ahead of the next, or the least sure label's from its threshold."""
+        if next(iter(self.heads.values())).family.likelihood.coupled:
+            pair = logits.topk(2).values
             return pair[:, 0] - pair[:, 1]
         cutoffs = 0 if self.thresholds is None else self.thresholds.double().logit(1e-12)
-        gaps = logits - cutoffs
-        return ((of - cutoffs) * gaps.sign()).gather(1, gaps.abs().argmin(1, keepdim=True))[:, 0]
-
-    @property
-    def coupled(self) -> bool:
-        return next(iter(self.heads.values())).family.likelihood.coupled
-
-    def with_spreads(self, steps: Sequence[Step], full: Prediction) -> "Exiting":
-        """Learn how far the blocks above each exit move a lead, mostly from the rows whose lead is small."""
-        unlink, spreads = next(iter(self.heads.values())).family.likelihood.unlink, {}
-        for layer, (lead, prediction) in zip(self.heads, steps, strict=True):
-            moves = self.lead(unlink(prediction.mean), unlink(full.mean)) - lead
-            spread = ((-lead / _NEAR).softmax(0) @ moves.square()).sqrt().item()
-            spreads[layer] = max(round(spread, 2), _LEAST_SPREAD)
-        return replace(self, spreads=spreads)
+        return (logits - cutoffs).abs().amin(1)
 
     def leaves(self, layer: str, lead: Tensor) -> Tensor:
-        return (lead >= self.least * self.spreads[layer]) | (
-            self.closed and layer == next(reversed(self.heads))
-        )
+        return (lead >= self.least) | (self.closed and layer == next(reversed(self.heads)))
 
     def steps(self, rows: Encoded) -> Iterator[Step]:
         """Every row at every exit."""
