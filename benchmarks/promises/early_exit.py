@@ -46,7 +46,13 @@ def main() -> None:
         answered = ~fit_policy(targets, evidence).apply(traffic, prediction)["abstain"]
         same = share(prediction.mean.argmax(1) == whole.mean.argmax(1))
         wrong = share(~metrics.correct(task, prediction, traffic.y)[answered])
-        return [same < agreement, wrong > 1 - accuracy, rule.certificate.certified, share(answered), share(prediction.exit)]
+        return [
+            same < agreement,
+            wrong > 1 - accuracy,
+            rule.certificate.certified,
+            share(answered),
+            share(prediction.exit),
+        ]
 
     rows = []
     for case in CASES:

@@ -55,7 +55,9 @@ def sorted_pass(tokenizer: Any, run: Callable[[Any], torch.Tensor]) -> Runner:
         ids = tokenizer(texts, truncation=True)["input_ids"]
         order = torch.tensor(list(map(len, ids))).argsort()
         batches = ({"input_ids": [ids[row] for row in rows.tolist()]} for rows in order.split(BATCH))
-        return torch.cat([run(tokenizer.pad(batch, return_tensors="pt")) for batch in batches])[order.argsort()]
+        return torch.cat([run(tokenizer.pad(batch, return_tensors="pt")) for batch in batches])[
+            order.argsort()
+        ]
 
     return logits
 
@@ -66,7 +68,10 @@ def onnx_passes(model: Any, tokenizer: Any, folder: Path) -> dict[str, Runner]:
     from onnxruntime.quantization import quantize_dynamic
     from onnxruntime.transformers.optimizer import optimize_model
 
-    files, names = {kind: folder / f"{kind}.onnx" for kind in ("float32", "int8")}, ["input_ids", "attention_mask"]
+    files, names = (
+        {kind: folder / f"{kind}.onnx" for kind in ("float32", "int8")},
+        ["input_ids", "attention_mask"],
+    )
     if not files["int8"].exists():
         folder.mkdir(exist_ok=True)
         example = tokenizer(["Is it ready?", "No."], padding=True, return_tensors="pt")
@@ -86,7 +91,8 @@ def onnx_passes(model: Any, tokenizer: Any, folder: Path) -> dict[str, Runner]:
     def runner(file: Path) -> Runner:
         session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
         return sorted_pass(
-            tokenizer, lambda batch: torch.from_numpy(session.run(None, {n: batch[n].numpy() for n in names})[0])
+            tokenizer,
+            lambda batch: torch.from_numpy(session.run(None, {n: batch[n].numpy() for n in names})[0]),
         )
 
     return {f"ONNX Runtime, {kind}": runner(file) for kind, file in files.items()}
@@ -103,7 +109,9 @@ def rivals(name: str, given: dict[str, Any], predictor: Any, out: Path) -> dict[
                 model, tokenizer, [prompt.fill({"text": text}) for text in texts], answers
             )
         }
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(given["model"], dtype=torch.float32)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        given["model"], dtype=torch.float32
+    )
     plain = {"Transformers": sorted_pass(tokenizer, lambda batch: model(**batch).logits)}
     return plain | (onnx_passes(model, tokenizer, out / "graphs") if name == "banking77" else {})
 
@@ -114,13 +122,18 @@ def test_rows(test: Any) -> pd.DataFrame:
     return pd.read_csv(test) if test.suffix == ".csv" else pd.read_csv(test, sep="\t", header=None)
 
 
-def graph_scores(runners: dict[str, Runner], labels: list[str], test: pd.DataFrame, file: Path) -> dict[str, Any]:
+def graph_scores(
+    runners: dict[str, Runner], labels: list[str], test: pd.DataFrame, file: Path
+) -> dict[str, Any]:
     """Each graph's accuracy and NLL on Banking77."""
     if not file.exists():
         truth, found = torch.tensor(test.category.map(labels.index).to_numpy()), {}
         for name in (name for name in runners if name.startswith("ONNX")):
             logits = runners[name](test.text.tolist())
-            found[name] = [(logits.argmax(1) == truth).double().mean().item(), F.cross_entropy(logits, truth).item()]
+            found[name] = [
+                (logits.argmax(1) == truth).double().mean().item(),
+                F.cross_entropy(logits, truth).item(),
+            ]
         file.write_text(json.dumps(found))
     return json.loads(file.read_text())
 

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import calibrant
+from calibrant.core.encoded import Encoded
+from calibrant.models import TextInputs
 from tests.exits.letters import LABELS, letters
 from tests.storage.format_cases import numbers
 from tests.tiny_models import tiny_module, tiny_tokenizer
@@ -102,16 +104,16 @@ def test_a_label_set_is_judged_at_the_full_predictors_thresholds():
     assert quick.exit.mean() < 2.5 and (quick.prediction == full.prediction).mean() > 0.9
 
 
-def test_blocks_that_no_row_needs_are_left_out_of_the_graph(tmp_path, caplog):
-    onnx = pytest.importorskip("onnx")
+def test_if_no_row_needs_the_top_blocks_a_graph_reads_nothing_of_them(monkeypatch):
     predictor = calibrant.fit(method="stack", **model(), **SPLITS, unlabelled=POOL, early_exit=0.7)
-    deepest = predictor.package.predictor.deepest
-    assert deepest < 3 and predictor.predict(TEST).exit.max() <= deepest
-    calibrant.export(predictor, onnx=tmp_path / "graph.onnx")  # which checks it against the predictor
-    graph = onnx.load(tmp_path / "graph.onnx").graph
-    assert "exit" in [output.name for output in graph.output]
-    assert sum(list(weight.dims) == [16, 32] for weight in graph.initializer) == deepest
-    assert f"runs {deepest} of the 3 blocks for every row" in caplog.text
+    package, frame = predictor.package, predictor.predict(TEST)
+    deepest = package.predictor.deepest
+    assert frame.exit.max() <= deepest < 3
+    whole = predictor.source.models[0].encode(TextInputs(TEST.text.tolist())).encoded
+    rows = Encoded(whole.logits * torch.nan, layers=dict(list(whole.layers.items())[: deepest + 1]))
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)
+    traced = predictor.frame(rows, package.predictor.predict(rows))
+    pd.testing.assert_frame_equal(traced, frame[traced.columns], atol=1e-4)
 
 
 def test_what_cannot_exit_is_refused():
