@@ -94,7 +94,7 @@ class Ranking:
 
     def gain(self, name: str) -> Results | None:
         """How the method differs from `map` in what it is ranked by."""
-        return self.ranked_by and self.difference(name, self.ranked_by.key)
+        return None if self.ranked_by is None else self.difference(name, self.ranked_by.key)
 
     def value(self, name: str, key: str, split: str | None = None) -> float | None:
         return (self.estimate(name, key, split) or {}).get("value")

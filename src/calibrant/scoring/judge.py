@@ -101,7 +101,7 @@ class Judge:
         truths = label_names(self.task, targets[worst])
         answers = label_names(self.task, metrics.predicted(self.task, prediction, thresholds)[worst])
         texts = getattr(self.rows.inputs, "texts", None)
-        shown = getattr(self.rows.inputs, "shown", lambda row: {})
+        shown: Any = getattr(self.rows.inputs, "shown", lambda row: {})
         return [
             {
                 "row": numbers[row],

@@ -1,6 +1,7 @@
 """Precision and recall, where the model has to find its units in the rows."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -36,7 +37,7 @@ def count_units(
     return {"true": sought.sum(), "found": counted(np.ones_like(right)), "kept": kept}
 
 
-def unit_findings(results: Results) -> Iterator[str]:
+def unit_findings(results: Mapping[str, Any]) -> Iterator[str]:
     """A sentence for each split."""
 
     def figures(counts: Results) -> str:

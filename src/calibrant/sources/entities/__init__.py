@@ -76,7 +76,8 @@ class Entities(Source, tag="entities-source"):
         return {fold(kind): (kind,) for kind in self.types} | self.type_map
 
     def mapped(self, label_map: str | os.PathLike[str] | Mapping[str, Any]) -> tuple[Self, LabelMap | None]:
-        return replace(self, type_map=self.type_map | reading.read_type_map(label_map, self.types)), None
+        added = {name: tuple(types) for name, types in reading.read_type_map(label_map, self.types).items()}
+        return replace(self, type_map=self.type_map | added), None
 
     @staticmethod
     def open_rows(

@@ -95,7 +95,7 @@ def read_texts(table: Table, labels: Labels, columns: Columns, usual: Columns | 
     group = (
         None if labels == "none" or columns.group is None else table.require(columns.group, "--group-column")
     )
-    prefer = replace(usual or Columns(), text_pair=None, group=group or (usual and usual.group))
+    prefer = replace(usual or Columns(), text_pair=None, group=group or (usual or Columns()).group)
     rows = read_rows(others, TASK, columns, labels="none", prefer=prefer)
     if column is None or (labels == "optional" and all(map(_is_unlabelled, table.cells(column)))):
         return rows
@@ -148,10 +148,10 @@ def _from_tags(tags: list[Any], text: str, words: Any, classes: Sequence[str]) -
 
 
 def _span(item: Any, text: str) -> Span:
-    parts = list(item) if is_list(item) else []
+    parts: list[Any] = list(item) if is_list(item) else []
     if isinstance(item, Mapping):
         parts = [next((item[key] for key in keys if item.get(key) is not None), None) for keys in _KEYS]
-    first, stop, label = parts if len(parts) == 3 else (None, None, None)
+    first, stop, label = parts if len(parts) == 3 else list[Any]([None] * 3)
     label = label[0] if is_list(label) and len(label) == 1 else label
     start, end = as_number(first), as_number(stop)
     if start is None or end is None or start % 1 or end % 1 or not (isinstance(label, str) and label.strip()):

@@ -68,7 +68,7 @@ def split_words(tokenizer: Tokenizer, text: str) -> Words:
     for place, (owner, (start, end)) in enumerate(
         zip(owners[inside], encoded["offset_mapping"][inside], strict=True)
     ):
-        if not found or owner != last or (by_spaces and _breaks(text, *found[-1][2:], start)):
+        if not found or owner != last or (by_spaces and _breaks(text, found[-1][2], found[-1][3], start)):
             found.append([place, place, start, end])
         found[-1][1], found[-1][3], last = place + 1, max(end, found[-1][3]), owner
     rows = [[first, stop, *trimmed(text, start, end)] for first, stop, start, end in found]

@@ -135,8 +135,12 @@ class ErrorAudit:
         q_values, half = stats.false_discovery_control(p_values), student.ppf(0.975) * error
         effects = []
         for j in np.argsort(-np.abs(effect) / error, kind="stable"):
-            found, down, up = self._rows_with(j) if features.names[j].is_flag else {}, half[j], half[j]
-            if settings.loss == "squared" and (rate := found.get("error_rate")) and rate["value"] is not None:
+            counts, down, up = self._rows_with(j) if features.names[j].is_flag else {}, half[j], half[j]
+            if (
+                settings.loss == "squared"
+                and (rate := counts.get("error_rate"))
+                and rate["value"] is not None
+            ):
                 down, up = max(down, rate["value"] - rate["low"]), max(up, rate["high"] - rate["value"])
             about = {
                 "effect": {"value": effect[j], "low": effect[j] - down, "high": effect[j] + up},
@@ -144,7 +148,7 @@ class ErrorAudit:
                 "q_value": q_values[j],
                 "significant": bool(q_values[j] <= settings.false_discovery_rate),
             }
-            effects.append(vars(features.names[j]) | about | found)
+            effects.append(vars(features.names[j]) | about | counts)
         return effects
 
     def _rows_with(self, flag: int) -> dict[str, Any]:
