@@ -1,7 +1,7 @@
 """Find a model's blocks, and pool the state at each depth while the model runs."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -111,8 +111,13 @@ class Depths:
 
 
 @contextmanager
-def pooling(taps: Mapping[str, Tap], batch: Batch, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
-    """A dict that the next forward pass fills with the pooled states of a placed batch."""
+def pooling(
+    taps: Mapping[str, Tap],
+    batch: Batch,
+    dtype: torch.dtype,
+    then: Callable[[str, Tensor], None] | None = None,
+) -> Iterator[dict[str, Tensor]]:
+    """A dict that the next forward pass fills with the pooled states of a placed batch. `then` gets each at once."""
     states: dict[str, Tensor] = {}
     calls: Counter[str] = Counter()
     weights = None
@@ -126,6 +131,8 @@ def pooling(taps: Mapping[str, Tap], batch: Batch, dtype: torch.dtype) -> Iterat
             state = first_tensor((args, other) if tap.site.is_input else other)
             assert state is not None
             states[name] = tap.pool(state, weights, dtype)
+        if then is not None and calls[name] == tap.site.call:
+            then(name, states[name])
         calls[name] += 1
 
     with ExitStack() as hooks:
