@@ -59,6 +59,22 @@ def test_each_row_gets_what_the_uncut_pass_gives_up_to_its_exit(family):
     assert_cut_as_uncut(opened(family))
 
 
+@pytest.mark.parametrize("family", ["bert", "albert", "llama"])
+@pytest.mark.parametrize("turn", range(4))
+def test_a_lone_row_leaves_within_one_pass(family, turn):
+    class Alone(InTurn):
+        def leaves(self, layer, rows, states):
+            return super().leaves(layer, rows + turn, states)
+
+    model, passes = opened(family), []
+    among = model.encode(TEXTS, cache=False, watcher=InTurn()).encoded.take(slice(turn, turn + 1))
+    model._network.module.register_forward_pre_hook(lambda *_: passes.append(1))
+    alone = model.encode(TEXTS.take([turn]), cache=False, watcher=Alone()).encoded
+    mine, own = ({"logits": one.logits, **one.layers} for one in (alone, among))
+    torch.testing.assert_close(mine, own, atol=1e-4, rtol=1e-4, equal_nan=True)
+    assert len(passes) == 1
+
+
 def test_the_blocks_above_an_exit_do_not_run_and_the_batches_are_refilled():
     model, seen = opened("llama"), []
     model.inspect(TEXTS)

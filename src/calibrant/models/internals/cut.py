@@ -5,10 +5,12 @@ Stand-ins take the blocks' places: the lower ones do nothing, the first real one
 and the one above the last ends the pass.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from calibrant.core.errors import InputError, NotApplicable
@@ -83,6 +85,22 @@ class Cut:
         if (onward is None) != (stage.stop is None) or len(states) < len(stage.layers):
             raise NotApplicable(f"{self._network.name} does not call its blocks one after another.")
         return parts | {LAYER + name: state for name, state in states.items()}, onward
+
+    def run_until(
+        self, batch: Batch, layers: Sequence[str], leaves: Callable[[str, Tensor], bool]
+    ) -> dict[str, Tensor]:
+        """One pass, which ends as soon as `leaves` says so of a layer's pooled state."""
+
+        def ask(layer: str, state: Tensor) -> None:
+            parts[LAYER + layer] = state
+            with torch.inference_mode(False), torch.no_grad():  # As between two stages.
+                if leaves(layer, state):
+                    raise _Stopped
+
+        taps, parts = self._anatomy.depths.taps(layers), dict[str, Tensor]()
+        with pooling(taps, batch, self._network.output_dtype, ask), suppress(_Stopped):
+            parts.update(self._anatomy.run(batch, {}, fast=self._anatomy.runs_fast))
+        return parts
 
     def _moved(self, layers: tuple[str, ...]) -> Mapping[str, Tap]:
         """The taps, on the stand-ins."""

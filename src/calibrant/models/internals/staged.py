@@ -45,6 +45,9 @@ class StagedPass:
     def run(self, cuts: Sequence[Cut], batches: Sequence[list[int]]) -> None:
         """The rows of these batches of the `plan`. Each of `cuts` can serve a thread."""
         layers = [name.removeprefix(LAYER) for name in self._into if name.startswith(LAYER)]
+        if len(self._inputs) == len(batches) == 1:
+            self._alone(cuts[0], layers)
+            return
         steps = list(zip(stages(self._gate.layers, layers), (*self._gate.layers, None), strict=True))
         for alive in self._windows(batches, self._into[LAYER + layers[0]].shape[1]):
             index = torch.tensor(alive)
@@ -61,6 +64,19 @@ class StagedPass:
                 if not stays:
                     break
                 alive, kept = [alive[p] for p in stays], [onward[p] for p in stays] if onward else []
+
+    def _alone(self, cut: Cut, layers: Sequence[str]) -> None:
+        """A lone row has no batch to refill, so it is spared the start of a pass for each stage."""
+        network, exits, index = self._network, self._gate.layers, torch.tensor([self._first])
+
+        def leaves(layer: str, state: Tensor) -> bool:
+            return layer in exits and bool(self._gate.leaves(layer, index, state.cpu()))
+
+        parts = cut.run_until(network.place(self.rows.batch([0])), layers, leaves)
+        for name, part in parts.items():
+            check_finite(part, [self._first], self._what, "logits" if name == LOGITS else "hidden states")
+        for name, part in self._into.items():
+            part[:] = parts.get(name, torch.nan)
 
     def _windows(self, batches: Sequence[list[int]], width: int) -> Iterator[list[int]]:
         count = max(1, _VALUES_KEPT // (self._network.budget * width))
