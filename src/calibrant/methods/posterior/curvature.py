@@ -110,14 +110,14 @@ class Blocks(Curvature, tag="block-curvature"):
     bases: Tensor  # (k, d, d)
 
     def rotate(self, weights: Tensor) -> Tensor:
-        return self._each(weights, self.bases)
+        return torch.bmm(self._by_output(weights), self.bases).transpose(0, 1).reshape(weights.shape)
 
     def unrotate(self, coordinates: Tensor) -> Tensor:
-        return self._each(coordinates, self.bases.mT)
+        weights = torch.bmm(self.bases, self._by_output(coordinates).mT)
+        return weights.permute(2, 0, 1).contiguous().view(coordinates.shape)
 
-    def _each(self, values: Tensor, matrices: Tensor) -> Tensor:
-        by_output = values.reshape(-1, *self.eigenvalues.shape).transpose(0, 1).contiguous()
-        return torch.bmm(by_output, matrices).transpose(0, 1).reshape(values.shape)
+    def _by_output(self, values: Tensor) -> Tensor:
+        return values.reshape(-1, *self.eigenvalues.shape).transpose(0, 1).contiguous()
 
     def variance(self, design: Tensor, spectra: Tensor, centred: bool) -> Tensor:
         columns = [spectra[:, c] @ (design @ basis).square_().T for c, basis in enumerate(self.bases)]

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from calibrant.core.likelihood import Likelihood
 from calibrant.core.optimise import Minimum, minimise
@@ -11,6 +12,7 @@ from calibrant.methods.posterior.curvature import Curvature
 
 _VALUES_AT_ONCE = 2**18
 _SMALL = 2**18
+_TILE, _MANY_ROWS = 16, 256  # A product of many rows is slow on a last, partial tile of columns.
 _ALL = slice(None)
 
 
@@ -21,7 +23,16 @@ def working_precision(design: Tensor, outputs: int) -> Tensor:
 
 def head_logits(design: Tensor, weights: Tensor) -> Tensor:
     """(rows, heads, k) logits of (heads, k, d) weights, from one matrix product."""
-    return (design @ weights.flatten(0, 1).T).unflatten(1, weights.shape[:2])
+    flat = weights.flatten(0, 1)
+    if (
+        torch.compiler.is_exporting()
+        or len(design) < _MANY_ROWS
+        or len(flat) < _TILE
+        or not len(flat) % _TILE
+    ):
+        return (design @ flat.T).unflatten(1, weights.shape[:2])
+    whole_tiles = design @ F.pad(flat, (0, 0, 0, -len(flat) % _TILE)).T
+    return whole_tiles[:, : len(flat)].contiguous().unflatten(1, weights.shape[:2])
 
 
 def pull_back(residual: Tensor, design: Tensor) -> Tensor:
