@@ -63,7 +63,7 @@ class Service:
             "model_type": {"classifier": names},
             "task": self._predictor.task,
             "method": self._predictor.method,
-            "columns": self._reader.columns,
+            "columns": list(self._reader.columns.values()),
             "max_input_length": getattr(source.models[0], "max_length", None) if source.models else None,
             "max_client_batch_size": self._most_rows,
             "max_body_bytes": self._max_body,

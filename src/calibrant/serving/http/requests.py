@@ -14,6 +14,7 @@ from calibrant.sources.base import Source
 
 Body = TypeVar("Body", bound=BaseModel)
 Row = dict[str, Any] | np.ndarray
+_USUAL = ("text", "text_pair")
 
 
 class Predict(BaseModel):
@@ -82,7 +83,10 @@ class RowReader:
     def __init__(self, source: Source, most_rows: int) -> None:
         own, self._most_rows = source.columns or Columns(), most_rows
         self._texts = [name for name in (own.text, own.text_pair) if name is not None]
-        self.columns = [*self._texts, *own.scores]
+        usual = dict(zip(self._texts, _USUAL, strict=False))
+        self.columns = {name: usual[name] if name.isdigit() else name for name in self._texts}
+        """Each that a row needs, and what to call it: a file with no header has only numbers for names."""
+        self.columns |= {name: name for name in own.scores}
         self.takes_files = source.reads_paths
         self._takes_ids = source.network is not None and source.network.takes_text
 
@@ -108,10 +112,10 @@ class RowReader:
                 return self._numbers(given)
             given = self._placed(cells)
         row = dict(given)
-        for usual, own in zip(("text", "text_pair"), self._texts, strict=False):
+        for usual, own in zip(_USUAL, self._texts, strict=False):
             if own not in row and usual in row:
                 row[own] = row.pop(usual)
-        if missing := [name for name in self.columns if name not in row]:
+        if missing := [called for name, called in self.columns.items() if name not in row]:
             raise InputError(f"lacks {listed(missing)}, which the predictor reads. Add it.")
         if len(self._texts) == 1 and self._texts != ["text_pair"] and row.get("text_pair") is not None:
             raise InputError("has a text_pair, but the predictor reads one text. Leave it out.")
@@ -119,7 +123,9 @@ class RowReader:
             return {name: _contents(row[name]) for name in self._texts}
         for name in self._texts:
             if not isinstance(row[name], str) or not row[name].strip():
-                raise InputError(f"has {shown(row[name])} for {name!r}. Send a text that is not blank.")
+                raise InputError(
+                    f"has {shown(row[name])} for {self.columns[name]!r}. Send a text that is not blank."
+                )
         return row
 
     def _placed(self, cells: list[Any]) -> dict[str, Any]:
