@@ -124,8 +124,8 @@ class _Packed:
 
     def forward(self, state: Tensor, mask: Tensor | None, heads: int) -> Tensor:
         project, output, expand, contract, first_norm, second_norm = self._steps
-        projected = project(state).view(*state.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(*projected.unbind(), mask).transpose(1, 2).flatten(2)
+        queries, keys, values = project(state).view(*state.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
         state = torch.layer_norm(output(mixed).add_(state), *first_norm)
         return torch.layer_norm(contract(F.gelu(expand(state))).add_(state), *second_norm)
 

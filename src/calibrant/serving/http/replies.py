@@ -28,7 +28,7 @@ def entries(task: Task, units: Units, *, raw: bool = False) -> list[dict[str, An
             unit | {"label": unit["prediction"], "score": _score(task, unit["confidence"], raw=raw)}
             for unit in units
         ]
-    rest = dict(*units)
+    rest = dict(units[0])
     if task.kind == "regression":
         names = ["prediction"] if len(task.labels) == 1 else [f"prediction_{name}" for name in task.labels]
         found = [
