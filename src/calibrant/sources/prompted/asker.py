@@ -113,7 +113,7 @@ class EncoderAsker(Asker):
     def run(
         self, trees: Sequence[Tree], depths: Sequence[str], start: Any = None, leaves: Leaves | None = None
     ) -> Found:
-        given, first, reads = self._tokens(trees), len(self._lead) - 1, {}
+        given, first, reads = self._tokens(trees), len(self._lead) - 1, dict[tuple[int, ...], Tensor]()
         text, answer = pooling_weights(trees).to(self.network.output_dtype).split(1, 1)
         with (follower := Follower(text, None)).following(self.blocks, depths):
             encoded = self.module.get_encoder()(**given)

@@ -76,7 +76,7 @@ class Follower:
         rows = len(self._weights)
 
         def narrow(value: Any) -> Any:
-            if value is state:
+            if isinstance(value, Tensor) and value is state:
                 return value if kept is None else value[kept]
             if isinstance(value, tuple):
                 return tuple(map(narrow, value))
