@@ -44,9 +44,12 @@ async def loop(body: dict):
 uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[-1]), log_level="warning")
 """
 BAD = [
-    (b'{"inputs": ', 422),
-    (b'{"inputs": ["a pair", "of texts"]}', 422),
-    (b'{"inputs": {"text": null}}', 422),
+    *[
+        (b'{"inputs": ', 422),
+        (b'{"inputs": ["a pair", "of texts"]}', 422),
+        (b'{"inputs": {"text": null}}', 422),
+    ]
+    * 16,
     (json.dumps({"inputs": "a long text " * 300, "truncate": False}).encode(), 422),
     (json.dumps({"inputs": "x" * 2_000_001}).encode(), 413),
 ]
