@@ -27,6 +27,9 @@ PARTS = {
     "speed.scale": Part(),
     "speed.prediction": Part((*BANKING77, *GOEMOTIONS), runs=("banking77", "goemotions")),
     "speed.serving": Part(BANKING77, runs=("latency", "loading", "throughput", "soak")),
+    "speed.early_exit": Part(
+        (*BANKING77, *GOEMOTIONS, "data/sst2", CLINC150, MINILM, SST2_MODEL, SMOL), runs=("OUT",)
+    ),
     "speed.single_pass": Part(BANKING77, runs=("blocks", "adapters")),
     "quality.peers": Part(libraries=("laplace-torch", "probmetrics")),
     "quality.new_domain": Part((VADER, SST2_MODEL)),
@@ -36,6 +39,7 @@ PARTS = {
     "quality.asked": Part((CLINC150, "facebook/bart-large-mnli")),
     "quality.detectors": Part((*BANKING77, *GOEMOTIONS, "data/sst2", CLINC150, MINILM)),
     "promises.guarantees": Part(),
+    "promises.early_exit": Part(BANKING77),
     "promises.privacy": Part((*BANKING77, VADER, CLINC150, SST2_MODEL)),
     "training.adapters": Part(ADAPTERS),
     "training.pretrain": Part(("data/corpus", "data/banking77")),

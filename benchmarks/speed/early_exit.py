@@ -21,7 +21,7 @@ import transformers
 from torch.nn import functional as F
 
 import calibrant
-from benchmarks.common.data import clinc150, sst2
+from benchmarks.common.data import clinc150, reference, sst2
 from benchmarks.common.pairs import pair
 from benchmarks.common.timing import ratio, table
 from benchmarks.parts import SMOL
@@ -29,7 +29,7 @@ from benchmarks.quality import prompted
 from calibrant.metrics import detection
 
 TARGET, BATCH = 0.99, 32
-TIMED_ROWS = {"banking77": 1000, "goemotions": 400, "clinc150": 1000, "sst2": 200, "smol": 48}
+TIMED_ROWS = {"banking77": 1000, "goemotions": 300, "clinc150": 600, "sst2": 128, "smol": 32}
 HEADER = ("Data", "Run by", "Blocks", "Agreement", "Accuracy", "NLL", "ms a row", "Speed")
 Runner = Callable[[list[str]], Any]
 
@@ -39,6 +39,11 @@ def job(name: str, out: Path) -> dict[str, Any]:
         given = pair(name, out.parent)
         rows = clinc150()["test"].sample(3000, random_state=0)
         return given | {"unlabelled": rows[:1000][["text"]], "test": rows[1000:]}
+    if name == "goemotions":
+        given = reference(name)
+        lines = given["train"].read_bytes().splitlines(keepends=True)
+        (train := out / "goemotions-train.tsv").write_bytes(b"".join(lines[:8192]))
+        return given | {"train": train}
     if name == "sst2":
         given = pair(name, out.parent)
         return given | {"train": sst2()["train"][:2048]}
