@@ -36,6 +36,7 @@ PARTS = {
     "quality.small_val": Part(BANKING77),
     "quality.regression": Part(("data/uci_regression",)),
     "quality.other_models": Part(("data/uci_classification", "facebook/dinov2-small")),
+    "quality.prompted": Part((CLINC150, "data/sst2", SMOL, "google/flan-t5-small")),
     "quality.asked": Part((CLINC150, "facebook/bart-large-mnli")),
     "quality.detectors": Part((*BANKING77, *GOEMOTIONS, "data/sst2", CLINC150, MINILM)),
     "promises.guarantees": Part(),

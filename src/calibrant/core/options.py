@@ -4,7 +4,7 @@ Nothing here or in a group of options imports torch or pandas, so that `--help` 
 """
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -72,7 +72,7 @@ class Reading(Options):
         str | None, Option("T", "binary, multiclass, multilabel, regression or multiple-choice, if in doubt.")
     ] = None
     labels: Annotated[
-        PathLike | Sequence[str] | None,
+        PathLike | Collection[str] | None,
         Option("FILE|A,B", "Label names: those of the model's outputs in order, or those to ask about."),
     ] = None
     label_map: Annotated[

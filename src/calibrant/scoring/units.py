@@ -1,7 +1,6 @@
 """Precision and recall, where the model has to find its units in the rows."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 from torch import Tensor
@@ -35,18 +34,3 @@ def count_units(
 
     kept = counted(~columns["abstain"].numpy()) if "abstain" in columns else None
     return {"true": sought.sum(), "found": counted(np.ones_like(right)), "kept": kept}
-
-
-def unit_findings(results: Mapping[str, Any]) -> Iterator[str]:
-    """A sentence for each split."""
-
-    def figures(counts: Results) -> str:
-        known = [f"{key} {counts[key]['value']:.1%}" for key in ("precision", "recall") if counts[key]]
-        return f"{counts['count']:,}" + f" ({', '.join(known)})" * bool(known)
-
-    for split, counts in results.get("units", {}).get("splits", {}).items():
-        kept = f", and the predictor keeps {figures(counts['kept'])}" if counts["kept"] else ""
-        yield (
-            f"There are {counts['true']:,} {results['units']['name']} in {split}. The model finds "
-            f"{figures(counts['found'])}{kept}."
-        )

@@ -19,7 +19,7 @@ from calibrant.sources.rows import Split
 
 _LOG_LEVEL = math.log(1e-4)
 _HIGH = 0.4  # of the way from chance to no mistakes
-_BEYOND_LUCK = 0.7
+_BEYOND_LUCK = 0.6
 
 Order = tuple[np.ndarray, str, float]
 """The output that each label fits, the figures that show it, and how far the fit is from chance to perfect."""
@@ -146,7 +146,8 @@ def _by_ranking(scores: np.ndarray, member: np.ndarray) -> Order | None:
     best = best if is_misread(moved) and 2 * sum(map(len, cycles)) > count else _only(best, cycles)
     new = areas[np.arange(count), best]
     figures = f"the mean AUROC is {old.mean():.2f} as they are read, and {new.mean():.2f} in the best order"
-    return best, figures, 2 * new.mean() - 1
+    # The accuracy that such an AUROC means for normal scores, so that skill has one scale.
+    return best, figures, 2 * stats.norm.cdf(stats.norm.ppf(new.mean()) / math.sqrt(2)) - 1
 
 
 def _areas(member: np.ndarray, scores: np.ndarray) -> np.ndarray:

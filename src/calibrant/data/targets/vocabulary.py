@@ -157,7 +157,7 @@ class Vocabulary:
         )
 
 
-def read_label_names(source: str | os.PathLike[str] | Sequence[str]) -> tuple[str, ...]:
+def read_label_names(source: str | os.PathLike[str] | Collection[str]) -> tuple[str, ...]:
     """Names in the order of the model's outputs, from a list, or "a,b,c", or a file with one a line or a JSON list."""
     origin = "The list of labels"
     values: Any = source

@@ -14,7 +14,7 @@ from calibrant.report.page import Page
 from calibrant.report.ranking import Cell, Ranking, ends
 from calibrant.scoring.page import adapter_plots
 from calibrant.scoring.page.headlines import headlines
-from calibrant.scoring.units import unit_findings
+from calibrant.scoring.page.units import unit_findings
 
 
 class MethodRanking(Ranking):
