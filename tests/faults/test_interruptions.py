@@ -151,7 +151,7 @@ def test_an_interrupted_export_leaves_the_old_graph_or_the_new(fault, tmp_path, 
     folder, seen = tmp_path / "out", set()
     monkeypatch.setenv("CALIBRANT_CACHE", str(folder / "cache"))  # A kill stops the receipt too.
     monkeypatch.setattr(
-        "calibrant.commands.export.onnx_graph", lambda deployed, _: deployed.package.method.encode()
+        "calibrant.serving.graph.onnx_graph", lambda deployed, _: deployed.package.method.encode()
     )
     old, new = (
         calibrant.fit(None, name, scores="logits", val=(LOGITS, LABELS)) for name in ("map", "vector")

@@ -95,7 +95,8 @@ def test_a_predictor_of_the_first_edition_reads_special_tokens_as_it_did(folder_
     calibrant.fit(folder_of("bert"), "map", val=val, detector="none").save(tmp_path)
     texts, package = ["a[SEP]b"], read_record(tmp_path)
     found = [calibrant.load(tmp_path).predict(texts)]
-    write_record(tmp_path, replace(package, models=(replace(package.models[0], edition=1),)))
+    first = replace(package.source, references=(replace(package.source.references[0], edition=1),))
+    write_record(tmp_path, replace(package, source=first))
     found += [calibrant.load(tmp_path).predict(texts)]
     module = transformers.AutoModelForSequenceClassification.from_pretrained(folder_of("bert"))
     for frame, split in zip(found, (True, False), strict=True):

@@ -88,9 +88,10 @@ def test_the_first_error_is_raised_and_no_worker_outlives_it():
         if job >= 3:
             raise InputError(f"job {job}")
 
+    before = set(threading.enumerate())
     with pytest.raises(InputError, match="job 3"), side_by_side([work, work], range(50)) as results:
         list(results)
-    assert not any(thread.name.startswith("calibrant") for thread in threading.enumerate())
+    assert set(threading.enumerate()) <= before
 
 
 def test_a_thread_that_outlives_the_main_one_works_alone():

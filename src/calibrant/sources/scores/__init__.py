@@ -1,5 +1,6 @@
 """A model's saved outputs, with no model: the smallest source."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,10 +12,12 @@ import torch
 from calibrant import data as tables
 from calibrant.core.encoded import Encoded
 from calibrant.core.errors import InputError
+from calibrant.core.likelihood import PROBABILITY_FLOOR
 from calibrant.core.settings import check_choice
 from calibrant.data import Columns, LabelMap, Rows, ScoreKind, Table
 from calibrant.data.questions.multiple_choice import wants_options
 from calibrant.data.scored.outputs import choose_outputs
+from calibrant.data.scored.scores import CENSORED
 from calibrant.sources.base import Cost, Given, Run, Source
 from calibrant.sources.estimator.calling import is_estimator
 from calibrant.sources.rows import (
@@ -110,8 +113,14 @@ class Scores(Source, tag="scores-source"):
         return Encoded(self.task.narrow(torch.tensor(split.rows.scores)), targets=split.targets), Cost()
 
     def traced(self, layers: Sequence[str], example: Any) -> AbstractContextManager[Traced]:
+        def read(logits: torch.Tensor) -> Encoded:
+            """The logarithm of 0 is read as `predict` reads it."""
+            if self.kind == "probs":
+                return Encoded(logits.clamp(math.log(PROBABILITY_FLOOR), -math.log(PROBABILITY_FLOOR)))
+            return Encoded(torch.where(logits.isinf(), -CENSORED * logits.sign(), logits))
+
         logits = torch.randn(5, self.task.width, generator=torch.Generator().manual_seed(0))
-        return nullcontext(Traced.of_table("logits", logits, Encoded))
+        return nullcontext(Traced.of_table("logits", logits, read))
 
 
 def _are_arrays(data: Any) -> bool:
