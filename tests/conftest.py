@@ -1,8 +1,17 @@
+import gc
 from pathlib import Path
 
 import pytest
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+
+def pytest_configure():
+    gc.set_threshold(50_000, 20, 20)  # Each full collection walks all of torch and Transformers.
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
