@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
@@ -58,4 +58,5 @@ class Exited(Prediction):
     full: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "Exited":
-        return replace(self, **{name: p[rows] for name, p in vars(self).items() if isinstance(p, Tensor)})
+        taken: dict[str, Any] = {name: p[rows] for name, p in vars(self).items() if isinstance(p, Tensor)}
+        return replace(self, **taken)

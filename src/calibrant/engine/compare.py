@@ -78,7 +78,7 @@ def run_compare(
 
     board = _score_all(contest, entries, progress)
     shown = list(dict.fromkeys([BASELINE, selected]))
-    results = header("compare", request.seed) | {
+    results: dict[str, Any] = header("compare", request.seed) | {
         "task": task.name,
         "labels": task.labels,
         "model": setup.source.name,

@@ -192,7 +192,7 @@ def add_exits(
     with torch.no_grad():
         exits = Exits.fit(setup, full, stack, thresholds)
         found = Outcomes.join([exits.outcomes(rows) for rows in sets.values()])
-    groups = torch.cat([rows.groups * len(sets) + n for n, rows in enumerate(sets.values())])  # type: ignore[operator]
+    groups = torch.cat([rows.groups * len(sets) + n for n, rows in enumerate(sets.values())])  # type: ignore[operator, misc]
     assert targets.early_exit is not None
     exiting, rule = exits.certify(
         found, groups, " and ".join(sets), targets.early_exit, targets.confidence, seed

@@ -179,7 +179,8 @@ def fit_heads(
     members: Members, layers: Sequence[str], folds: tuple[int, ...], logits: list[Tensor] | None = None
 ) -> dict[str, Pooled]:
     """Tuned on these folds of val. `logits` receives each head's for those rows, fold after fold."""
-    problem, family, heads = members.problem, members.family, {}
+    problem, family = members.problem, members.family
+    heads: dict[str, Pooled] = {}
     rows = torch.cat([problem.rows_of((fold,)) for fold in folds])
     before = torch.zeros_like(problem.val.logits[rows], dtype=torch.float32)
     for layer in layers:
