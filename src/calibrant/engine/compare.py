@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from calibrant import metrics
 from calibrant.core.encoded import Encoded, Progress
