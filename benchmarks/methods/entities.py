@@ -16,7 +16,7 @@ from benchmarks.common.timing import interval
 from calibrant.core.encoded import Encoded
 from calibrant.decisions.certify import certify
 from calibrant.engine.parts import Part
-from calibrant.scoring.units import unit_findings
+from calibrant.scoring.page.units import unit_findings
 
 MODEL = "dslim/bert-base-NER"
 FILES = {"val": DATA / "ner/emerging.dev.conll", "test": DATA / "ner/emerging.test.annotated"}

@@ -12,6 +12,7 @@ import calibrant
 from calibrant.core.encoded import Encoded
 from calibrant.models import TextInputs
 from tests.exits.letters import LABELS, letters
+from tests.serving.test_export import assert_reproduces
 from tests.storage.format_cases import numbers
 from tests.tiny_models import tiny_module, tiny_tokenizer
 
@@ -56,6 +57,13 @@ def test_what_is_reported_is_what_predict_does_once_saved(tmp_path):
     alone = pd.concat([saved.predict(TEST[row : row + 1]) for row in range(6)])
     pd.testing.assert_frame_equal(alone, frame[:6], atol=1e-4)
     assert calibrant.evaluate(saved, TEST).results["early_exit"]["agreement"] == found["agreement"]
+
+
+def test_a_graph_gives_the_answers_of_each_rows_exit(tmp_path):
+    predictor, texts = exiting().best, TEST.text.tolist()
+    calibrant.export(predictor, onnx=tmp_path / "graph.onnx")
+    tokens = tiny_tokenizer()(texts, padding=True, return_tensors="np")
+    assert_reproduces(tmp_path / "graph.onnx", dict(tokens), predictor, predictor.predict(texts))
 
 
 def test_the_report_plots_the_cost(tmp_path):

@@ -64,7 +64,7 @@ def test_a_text_model_is_reproduced_with_padding_on_either_side(family, tmp_path
     predictor.save(tmp_path / "saved")
     with pytest.raises(SystemExit, match="0"):
         main(["export", str(tmp_path / "saved"), "--onnx", str(graph)])
-    assert b"calibrant/workflows" not in graph.read_bytes()
+    assert bytes(Path(calibrant.__file__).parent) not in graph.read_bytes()
     tokenizer, texts = (
         transformers.AutoTokenizer.from_pretrained(model, split_special_tokens=True),
         ["", "a", "new words, and many more<|end|>", "b c"],
