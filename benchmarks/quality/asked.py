@@ -26,8 +26,8 @@ def domains() -> dict[str, pd.DataFrame]:
 
 
 def through_endpoint(url: str) -> calibrant.Comparison:
-    rows, prompt = domains()["val"], "Which topic is this about? {text}"
-    splits, labels = {"val": rows[:120], "test": rows[120:200]}, sorted(set(rows["label"]))
+    splits, prompt = domains(), "Which topic is this about? {text}"
+    labels = sorted(set(splits["val"]["label"]))
     return calibrant.compare("SmolLM2-135M-Instruct", endpoint=url, prompt=prompt, labels=labels, **splits)
 
 
