@@ -21,6 +21,7 @@ from calibrant.data.names import (
     is_saved_index,
     words,
 )
+from calibrant.data.scored.likeness import in_unit, summing_to_one, unlike_logits
 from calibrant.data.scored.scores import CENSORED, KIND_WORDS, ScoreKind, as_vector, read_scores
 from calibrant.data.table import Table
 from calibrant.data.targets.labels import read_tokens
@@ -264,7 +265,7 @@ class _Search:
         if len(found) > 1:
             found = [name for name in found if self._rank(name) != 2 and not words(name) & _SUMMARIES]
         if len(found) > 1 and self.kind == "probs":
-            found = [name for name in found if _in_unit(self._values({name: name}))[0]]
+            found = [name for name in found if in_unit(self._values({name: name}))[0]]
         for column in self._best([name for name in found if self._rank(name) <= worst]):
             self._check_lone(column)
             return {min((name for _, name in _affixes(column)), key=len, default=column): column}
@@ -329,7 +330,7 @@ class _Search:
         plain = any(self._rank(n) < 2 and {"y"} < words(n) <= _SCORE_WORDS | _FILLERS for n in self.numeric)
         for rank, family in self.families:
             family = _without_summaries({n: c for n, c in family.items() if c != self.label}, (), needed)
-            sums = self.kind == "probs" and _summing_to_one(self._values(family), [])
+            sums = self.kind == "probs" and summing_to_one(self._values(family), [])
             may_be_one = needed <= 2 or (rank == 2 and len(family) < needed)
             if rank and may_be_one and not sums and (lone := self.lone(max(rank - 1, plain))):
                 return lone
@@ -352,13 +353,13 @@ class _Search:
         series = {"#", *(stem for name, stem in zip(names, stems, strict=True) if name in named)}
         sure = np.isin(stems, list(series)) | (len(set(stems)) == 1)
         if self.kind == "probs":
-            kept = _summing_to_one(values, np.flatnonzero(sure).tolist()) or np.flatnonzero(
-                sure | _in_unit(values)
+            kept = summing_to_one(values, np.flatnonzero(sure).tolist()) or np.flatnonzero(
+                sure | in_unit(values)
             )
             return {names[i]: family[names[i]] for i in kept} or family
         if any(name != column for name, column in family.items()):
             return family
-        stray, doubtful = _unlike_logits(values, sure, needed)
+        stray, doubtful = unlike_logits(values, sure, needed)
         if doubtful.any():
             raise InputError(
                 f"{self.table.name}: the labels do not show whether these columns are classes: "
@@ -376,46 +377,3 @@ def _without_summaries(family: Family, named: Sequence[str], needed: int) -> Fam
 def _named_by(family: Family, tokens: set[str]) -> list[str]:
     vocabulary = Vocabulary(list(family))
     return [vocabulary.labels[i] for i in {vocabulary.by_name(token) for token in tokens} if i is not None]
-
-
-def _in_unit(values: np.ndarray) -> np.ndarray:
-    return ((values >= 0) & (values <= 1)).mean(0) > 0.9
-
-
-def _summing_to_one(values: np.ndarray, sure: list[int]) -> list[int]:
-    """Columns whose rows sum to 1: a run of neighbours that holds the `sure` ones, or else just those."""
-    usable = np.flatnonzero(_in_unit(values)).tolist() if values.size else []
-    totals = np.concatenate([[0], np.nanmean(values[:, usable], 0).cumsum()]) if usable else np.zeros(1)
-    misses = np.abs(totals[None] - totals[:, None] - 1)
-    runs = [usable[start:stop] for start, stop in np.argwhere(misses <= misses.min() + 1e-9)]
-    for run in [*sorted(runs, key=len, reverse=True)[:1], usable, sure]:
-        if len(run) > 1 and set(run) >= set(sure) and (np.abs(values[:, run].sum(1) - 1) < 0.03).mean() > 0.6:
-            return run
-    return []
-
-
-def _unlike_logits(values: np.ndarray, sure: np.ndarray, needed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The columns that cannot be a class's logits, and those that may or may not be.
-
-    A class that val lacks has logits like those of the others, and seldom the highest.
-    """
-    frame = np.ma.masked_invalid(values)
-    whole = np.ma.filled((frame == frame.round()).all(0), False)
-    positive = np.ma.filled((frame >= 0).all(0), False) & (len(values) >= 20)
-    stray = np.zeros_like(sure)
-    for odd in (whole, positive):
-        if not odd[sure].any() and (~odd & ~stray).sum() >= max(needed, 2):
-            stray |= odd
-    if (~stray).sum() <= needed or not needed or len(values) < 20:
-        return stray, np.zeros_like(sure)
-    low, middle, high = np.quantile(frame.filled(frame.min()), [0.1, 0.3, 0.5], axis=0)
-    usual = sure if sure.any() else ~stray
-    spread, usual_spread = high - low, np.median((high - low)[usual])
-    unlike = (np.abs(middle - np.median(middle[usual])) > 2 * usual_spread) | (spread > 2 * usual_spread)
-    unlike |= spread < usual_spread / 2
-    tops = np.bincount(np.where(stray, -np.inf, frame.filled(-np.inf)).argmax(1), minlength=len(sure))
-    often = tops > max(10, 0.6 * len(values) / (~stray).sum())
-    if not sure.any():  # The labels are indices, so the last columns are the ones that they do not reach.
-        often &= (~stray).cumsum() > needed
-        often &= needed <= 10
-    return stray, ~sure & ~stray & (often | (unlike & (tops > 0.02 * len(values))))
