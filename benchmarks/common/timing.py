@@ -16,6 +16,18 @@ def timed(run: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, flo
     return run(*args, **options), time.perf_counter() - start
 
 
+def in_turns(
+    contestants: Mapping[str, Callable[[Any], object]], given: Any, rounds: int, clock: Callable[[], float]
+) -> dict[str, list[float]]:
+    """Each contestant's seconds in each round. They take turns, so a change in the machine's speed hits all."""
+    seconds: dict[str, list[float]] = {label: [] for label in contestants}
+    for label, run in [*contestants.items()] * rounds:
+        start = clock()
+        run(given)
+        seconds[label].append(clock() - start)
+    return seconds
+
+
 def timed_process(command: Sequence[object], **options: Any) -> tuple[float, float]:
     """The seconds and the peak memory, in GB, of a command that must succeed.
 

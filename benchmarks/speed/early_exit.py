@@ -23,7 +23,7 @@ from torch.nn import functional as F
 import calibrant
 from benchmarks.common.data import clinc150, reference, sst2
 from benchmarks.common.pairs import pair
-from benchmarks.common.timing import ratio, table
+from benchmarks.common.timing import in_turns, ratio, table
 from benchmarks.parts import SMOL
 from benchmarks.quality import prompted
 from calibrant.metrics import detection
@@ -174,13 +174,9 @@ def measure(name: str, out: Path, rounds: int) -> list[list[str]]:
 
     texts = test.iloc[:, 0].sample(TIMED_ROWS[name], random_state=0).tolist()
     clock = time.process_time if torch.get_num_threads() == 1 else time.perf_counter
-    seconds: dict[str, list[float]] = {label: [] for label in runners}
     for run in runners.values():
         run(texts[: len(texts) // 8])
-    for label, run in [*runners.items()] * rounds:
-        start = clock()
-        run(texts)
-        seconds[label].append(clock() - start)
+    seconds = in_turns(runners, texts, rounds, clock)
     return [
         [
             name,

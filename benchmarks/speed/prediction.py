@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import calibrant
 from benchmarks.common.data import reference
-from benchmarks.common.timing import ratio
+from benchmarks.common.timing import in_turns, ratio
 
 ROWS, ROUNDS = 1000, 5
 MIN_ACCURACY = {"banking77": 0.95, "goemotions": 0.7}
@@ -46,12 +46,7 @@ def main(name: str) -> None:
         "stack, no detector": fitted("stack", detector="none").predict,
         "stack, detector and abstention": fitted("stack", min_accuracy=MIN_ACCURACY[name]).predict,
     }
-    seconds: dict[str, list[float]] = {label: [] for label in contestants}
-    for _ in range(ROUNDS + 1):  # the first is a warm-up
-        for label, run in contestants.items():
-            start = time.perf_counter()
-            run(texts)
-            seconds[label].append(time.perf_counter() - start)
+    seconds = in_turns(contestants, texts, ROUNDS + 1, time.perf_counter)  # The first round is a warm-up.
     for label, times in seconds.items():
         print(f"{label}: {statistics.median(times[1:]):.2f} s, {ratio(times[1:], seconds['plain pass'][1:])}")
 

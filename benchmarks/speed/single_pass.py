@@ -16,7 +16,7 @@ import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 import calibrant
-from benchmarks.common.timing import ratio
+from benchmarks.common.timing import in_turns, ratio
 from benchmarks.methods.single_pass_cases import banking77
 
 ROWS, ROUNDS, FIT_ROWS = 250, 3, 40
@@ -59,14 +59,9 @@ def main(which: str) -> None:
     else:
         contestants["tfb-single-pass, queries and values"] = adapted(["query", "value"]).predict
         contestants["tfb-single-pass, every linear layer"] = adapted("all-linear").predict
-    seconds: dict[str, list[float]] = {label: [] for label in contestants}
     for run in contestants.values():
         run(texts[:32])
-    for _ in range(ROUNDS):
-        for label, run in contestants.items():
-            start = time.process_time()
-            run(texts)
-            seconds[label].append(time.process_time() - start)
+    seconds = in_turns(contestants, texts, ROUNDS, time.process_time)
     for label, times in seconds.items():
         print(f"{label}: {statistics.median(times):.2f} s, {ratio(times, seconds['plain pass'])}")
 
